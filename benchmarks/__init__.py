@@ -1,0 +1,1 @@
+"""Timings. Run each as a module, from the root of the repository."""

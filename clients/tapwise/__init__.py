@@ -1,0 +1,51 @@
+"""Export, compile and serve models with exact, fast resize and pad.
+
+JAX and PyTorch take seconds to import, so each name here loads what it needs on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tapwise import ops
+    from tapwise.library import export, load
+    from tapwise_export.bundle import Bundle
+    from tapwise_export.errors import BundleError, ExportError, VerificationError
+    from tapwise_lowering.errors import GuardError, InputError, TapwiseError, UnsupportedError
+
+__all__ = [
+    "Bundle",
+    "BundleError",
+    "ExportError",
+    "GuardError",
+    "InputError",
+    "TapwiseError",
+    "UnsupportedError",
+    "VerificationError",
+    "export",
+    "load",
+    "ops",
+]
+
+_HOMES = {
+    **dict.fromkeys(("export", "load"), "tapwise.library"),
+    "Bundle": "tapwise_export.bundle",
+    **dict.fromkeys(("BundleError", "ExportError", "VerificationError"), "tapwise_export.errors"),
+    **dict.fromkeys(
+        ("GuardError", "InputError", "TapwiseError", "UnsupportedError"), "tapwise_lowering.errors"
+    ),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("tapwise.ops")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tapwise")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'tapwise' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

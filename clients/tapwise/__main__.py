@@ -1,0 +1,5 @@
+"""`python -m tapwise`."""
+
+from tapwise.cli import main
+
+main()

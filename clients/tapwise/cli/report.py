@@ -1,0 +1,53 @@
+"""What the commands print."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from tapwise_export.bundle import Bundle
+from tapwise_export.comparison import describe
+from tapwise_export.storage import Arrays
+from tapwise_lowering.expressions import render
+
+
+def show(bundle: Bundle, as_json: bool) -> None:
+    if as_json:
+        extra = {
+            "guards": [render(guard) for guard in bundle.graph.guards],
+            "ops": Counter(n.op for n in bundle.graph.nodes),
+        }
+        print(json.dumps({"path": str(bundle.path), **bundle.manifest.to_json(), **extra}, indent=1))
+    else:
+        print("\n".join(_lines(bundle)))
+
+
+def _lines(bundle: Bundle) -> Iterator[str]:
+    manifest = bundle.manifest
+    yield f"Bundle   {bundle.path}"
+    for label, specs in (("Input", manifest.inputs), ("Output", manifest.outputs)):
+        yield from (f"{label:<8} {spec.name}: {spec.describe()}" for spec in specs)
+    yield from (f"Guard    {render(guard)}" for guard in bundle.graph.guards)
+    roles = ", ".join(
+        f"{count} {role}" for role, count in Counter(w.role for w in manifest.weights.values()).items()
+    )
+    yield f"Weights  {roles or 'none'}; {sum(array.nbytes for array in bundle.weights.values()) / 1e6:.2f} MB"
+    yield f"\nErrors against {manifest.sample_source}, relative to max(1, its largest value):"
+    for name, status in manifest.formats.items():
+        yield f"  {name:<24} {status.state}{': ' + status.reason if status.reason else ''}"
+        for check in status.checks:
+            where = f" at {describe(check.sizes)}" if check.sizes else ""
+            yield f"  {'':<24}   {check.error:.1e} (tolerance {check.tolerance:g}){where}"
+    for direction, reason in {file.direction: file.concrete_because for file in manifest.stablehlo}.items():
+        if reason:
+            yield f"The {direction} StableHLO files take the sample's shapes only: {reason}"
+
+
+def show_results(path: Path, results: Arrays, as_json: bool) -> None:
+    if as_json:
+        outputs = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
+        print(json.dumps({"path": str(path), "outputs": outputs}, indent=1))
+    else:
+        print(
+            f"Wrote {path}: " + ", ".join(f"{name} {a.dtype}{list(a.shape)}" for name, a in results.items())
+        )

@@ -1,0 +1,1 @@
+"""The demonstration: one small model through export, compile and serve."""

@@ -1,0 +1,6 @@
+"""From a model to a verified bundle, and from a bundle to executables."""
+
+import os
+
+# ONNX Runtime reads this as it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

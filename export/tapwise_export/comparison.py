@@ -1,0 +1,61 @@
+"""How close an exported form must be to its source."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapwise_export.errors import VerificationError
+from tapwise_export.manifest import Check
+from tapwise_export.storage import Arrays
+
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+"""For a whole model. Integers and booleans must be equal."""
+
+
+def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The largest difference over max(1, the largest expected value). NaN and inf must match in place."""
+    if np.array_equal(actual, expected):
+        return 0.0
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    ours, theirs = actual.astype(wide), expected.astype(wide)
+    finite = np.isfinite(theirs)
+    if (
+        not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True)
+        or not np.isfinite(ours[finite]).all()
+    ):
+        return math.inf
+    difference = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))
+    if expected.dtype.kind in "iu":
+        difference = max(difference, 1.0)  # float64 cannot tell large int64 apart
+    return difference / max(1.0, float(np.abs(theirs[finite]).max(initial=0)))
+
+
+def compare(
+    form: str, actual: Arrays, expected: Arrays, sizes: Mapping[str, int], override: float | None = None
+) -> Check:
+    """The worst tensor's error. Raises if it is past its tolerance."""
+    where = f" at {describe(sizes)}" if sizes else ""
+    checks = []
+    for name, theirs in expected.items():
+        ours = actual[name]
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            raise VerificationError(
+                f"{form} gives {name!r} as {ours.dtype}{list(ours.shape)}{where}, "
+                f"but the source gives {theirs.dtype}{list(theirs.shape)}"
+            )
+        tolerance = TOLERANCES.get(theirs.dtype.name, 0.0) if override is None else override
+        check = Check(dict(sizes), name, relative_error(ours, theirs), tolerance)
+        if check.error > tolerance:
+            raise VerificationError(
+                f"{form} differs from the source in {name!r}{where}: the error is {check.error:.2e} and the "
+                f"tolerance {tolerance:g}. If that is expected of this model, set --tolerance (tolerance=)."
+            )
+        checks.append(check)
+    return max(checks, key=lambda check: check.error / (check.tolerance or 1))
+
+
+def describe(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in sizes.items())

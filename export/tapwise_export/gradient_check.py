@@ -1,0 +1,80 @@
+"""Compares the backward pass with the source's."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tapwise_export.comparison import TOLERANCES, compare, relative_error
+from tapwise_export.errors import ExportError, VerificationError
+from tapwise_export.manifest import Check, Status
+from tapwise_export.program import GRAD, Gradients
+from tapwise_export.runner import Runner
+from tapwise_export.sources import Source
+from tapwise_export.storage import Arrays
+from tapwise_export.verification import Verifier
+
+_STEP = 1e-7
+_SLOPE_TOLERANCE = 1e-4
+
+
+def _noise(like: Arrays, names: Sequence[str]) -> Arrays:
+    random = np.random.default_rng(0)
+    return {name: random.standard_normal(like[name].shape).astype(like[name].dtype) for name in names}
+
+
+def check_backward(verifier: Verifier, gradients: Gradients, form: Callable[[Arrays], Arrays]) -> Status:
+    """`form` takes the inputs and the `grad.` of each output."""
+    source, probe = verifier.source, verifier.sample
+    grads = _noise(probe.expected, gradients.of)
+    try:
+        expected = source.gradients(probe.inputs, grads, gradients.wrt)
+    except ExportError as error:
+        return Status("not run", str(error))
+    actual = form({**probe.inputs, **{GRAD + name: grad for name, grad in grads.items()}})
+    try:
+        return Status(
+            "verified",
+            checks=[compare("the backward pass", actual, expected, probe.sizes, verifier.tolerance)],
+        )
+    except VerificationError as mismatch:
+        # One ReLU that rounds to the other side moves a deep model's float32 gradient by percents,
+        # between PyTorch's own layouts too. So rounding is ruled out before this counts as a fault.
+        error = max(relative_error(actual[name], expected[name]) for name in expected)
+        if not np.isfinite(error):
+            raise
+        try:
+            how, check = _check_in_float64(source, gradients)
+        except ExportError as second:
+            raise VerificationError(f"{mismatch} In float64: {second}") from second
+        return Status("verified", f"{how}; the stored module is {error:.1e} from autograd", [check])
+
+
+def _check_in_float64(source: Source, gradients: Gradients) -> tuple[str, Check]:
+    wide = source.in_float64()
+    capture = wide.capture()
+    grads = _noise(wide.run(wide.sample), gradients.of)
+    actual = Runner(capture.graph, capture.roles, capture.weights).backward(wide.sample, grads, gradients.wrt)
+    expected = wide.gradients(wide.sample, grads, gradients.wrt)
+    # A model that casts to float32 inside keeps that much rounding.
+    narrow = any(node.dtype == np.float32 for node in capture.graph.nodes)
+    try:
+        tolerance = TOLERANCES["float32" if narrow else "float64"]
+        return "in float64", compare("the backward pass", actual, expected, {}, tolerance)
+    except VerificationError:
+        return "in float64, by finite differences of the source", _check_slope(source, actual, grads)
+
+
+def _check_slope(source: Source, actual: Arrays, grads: Arrays) -> Check:
+    """For the few resizes whose backward in PyTorch is not the transpose of its own forward."""
+    direction = _noise(actual, list(actual))
+
+    def loss(step: float) -> float:
+        moved = source.in_float64({name: step * d for name, d in direction.items()})
+        outputs = moved.run(moved.sample)
+        return sum(float(np.vdot(outputs[name], grad)) for name, grad in grads.items())
+
+    ours = sum(float(np.vdot(actual[name], d)) for name, d in direction.items())
+    theirs = (loss(_STEP) - loss(-_STEP)) / (2 * _STEP)
+    return compare(
+        "the backward pass", {"slope": np.array(ours)}, {"slope": np.array(theirs)}, {}, _SLOPE_TOLERANCE
+    )

@@ -1,0 +1,108 @@
+"""manifest.json: what a bundle holds, and how far each part was verified."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tapwise_lowering.graph import TensorSpec
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+GRAPH = "graph.json"
+TRAIN_GRAPH = "train-graph.json"
+WEIGHTS = "weights.safetensors"
+SAMPLE = "sample.safetensors"
+ONNX = "model.onnx"
+
+Role = Literal["parameter", "frozen", "buffer", "constant"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    role: Role
+    """`constant` is anything outside the state_dict, non-persistent buffers included."""
+    dtype: str
+    shape: list[int]
+    aliases: list[str] = field(default_factory=list)
+    """Other state_dict names of the same tensor."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison with the source: its worst tensor."""
+
+    sizes: dict[str, int]
+    tensor: str
+    error: float
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["verified", "not run", "absent"]
+    reason: str = ""
+    checks: list[Check] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StableHloFile:
+    path: str
+    platform: str
+    direction: str
+    arguments: list[str]
+    results: list[str]
+    shapes: dict[str, list[int | str]]
+    """Each input's shape in the module; a string is a symbolic size."""
+    concrete_because: str = ""
+    """Why a model with dynamic axes got a module for the sample's shapes alone."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    weights: dict[str, Weight]
+    formats: dict[str, Status]
+    onnx_initializers: dict[str, str]
+    """Initializer of model.onnx → the weight that it holds, unchanged."""
+    stablehlo: list[StableHloFile]
+    train_graph: str | None
+    """The file to train with. None if training mode could not be captured: `formats` says why."""
+    sample_source: str
+    tolerance_override: float | None
+    versions: dict[str, str]
+    files: dict[str, str]
+    """Path → SHA-256, for every file but the manifest."""
+    processing: dict[str, Any] | None = None
+    format_version: int = FORMAT_VERSION
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        del data["inputs"], data["outputs"]
+        signature = {
+            "inputs": [s.to_json() for s in self.inputs],
+            "outputs": [s.to_json() for s in self.outputs],
+        }
+        return {"format_version": self.format_version, "signature": signature, **data}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Manifest":
+        return cls(
+            inputs=[TensorSpec.from_json(spec) for spec in data["signature"]["inputs"]],
+            outputs=[TensorSpec.from_json(spec) for spec in data["signature"]["outputs"]],
+            weights={name: Weight(**weight) for name, weight in data["weights"].items()},
+            formats={
+                name: Status(status["state"], status["reason"], [Check(**c) for c in status["checks"]])
+                for name, status in data["formats"].items()
+            },
+            onnx_initializers=dict(data["onnx_initializers"]),
+            stablehlo=[StableHloFile(**file) for file in data["stablehlo"]],
+            train_graph=data["train_graph"],
+            sample_source=data["sample_source"],
+            tolerance_override=data["tolerance_override"],
+            versions=dict(data["versions"]),
+            files=dict(data["files"]),
+            processing=data["processing"],
+            format_version=data["format_version"],
+        )

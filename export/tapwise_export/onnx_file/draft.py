@@ -1,0 +1,47 @@
+"""An ONNX model in which resizes, pads and their kin are still placeholders."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+OPSET = 20
+"""The first with a 3-d GridSample. Pad's `wrap` came in 19."""
+
+
+class Placeholder(NamedTuple):
+    op: str
+    args: Sequence[Any]
+    """The op's arguments. Each ONNX value among them is the node's next input."""
+    result: int
+    """Which of the op's results the node stands for."""
+
+
+class Placeholders(dict[ir.Node, Placeholder]):
+    def operands(self, args: Sequence[Any]) -> list[ir.Value]:
+        found = []
+        for arg in args:
+            found += (
+                [arg]
+                if isinstance(arg, ir.Value)
+                else self.operands(arg)
+                if isinstance(arg, list | tuple)
+                else []
+            )
+        return found
+
+    def mark(self, value: ir.Value, op: str, args: Sequence[Any], result: int) -> None:
+        """Turn the node that makes `value` into a placeholder."""
+        node = value.producer()
+        assert node is not None
+        node.domain, node.op_type = "tapwise", "Placeholder"
+        self[node] = Placeholder(op, args, result)
+
+
+@dataclass(frozen=True)
+class Draft:
+    model: ir.Model
+    placeholders: Placeholders
+    stored_names: Mapping[str, str]
+    """An initializer's name → the name of its tensor in the weights file."""

@@ -1,0 +1,42 @@
+"""Runs an ONNX file in ONNX Runtime, with NumPy arrays of every dtype."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from tapwise_export.storage import Arrays
+
+MissingKernel = ort.capi.onnxruntime_pybind11_state.NotImplemented
+
+
+class Session:
+    def __init__(self, path: Path) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # a failure is raised, so it need not be printed too
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def run(self, inputs: Arrays) -> Arrays:
+        names = [output.name for output in self._session.get_outputs()]
+        arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
+        values = self._session.run_with_ort_values(names, {name: _to_ort(a) for name, a in arrays.items()})
+        return dict(zip(names, map(_to_numpy, values), strict=True))
+
+
+def _to_ort(array: NDArray[Any]) -> Any:
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    )
+
+
+def _to_numpy(value: Any) -> NDArray[Any]:
+    """By way of its bytes, since ONNX Runtime's own conversion knows no bfloat16."""
+    array = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array

@@ -1,0 +1,114 @@
+"""Finishes a draft, writes it, and compares ONNX Runtime's results with the source's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from tapwise_export.errors import ExportError, VerificationError, summary
+from tapwise_export.manifest import Status
+from tapwise_export.onnx_file import runtime
+from tapwise_export.onnx_file.casts import cast_around
+from tapwise_export.onnx_file.draft import Draft
+from tapwise_export.onnx_file.expansions import expand
+from tapwise_export.onnx_file.shape_guards import add_guards
+from tapwise_export.onnx_file.weights import save
+from tapwise_export.probes import Probe
+from tapwise_export.verification import Form, Verifier
+from tapwise_lowering.expressions import render
+from tapwise_lowering.graph import Graph
+
+_NAME = "ONNX Runtime"
+
+
+def write_onnx(verifier: Verifier, admitted: Sequence[Probe], path: Path) -> tuple[Status, dict[str, str]]:
+    """Returns the file's status, and the weight that each initializer holds."""
+    try:
+        model, initializers = finish(verifier.source.onnx_draft(), verifier.capture.graph)
+        return _write_verified(model, verifier, admitted, path), initializers
+    except (VerificationError, OSError):
+        raise
+    except Exception as error:  # the converter, the checker and the runtime share no base class
+        raise ExportError(
+            f"the ONNX file could not be written: {summary(error)} "
+            'To export without it, pass --formats stablehlo (formats=("stablehlo",)).'
+        ) from error
+
+
+def finish(draft: Draft, graph: Graph) -> tuple[ir.Model, dict[str, str]]:
+    model = draft.model
+    passes.RemoveUnusedNodesPass()(model)
+    expand(draft)
+    model.opset_imports.pop("tapwise", None)
+    passes.RemoveUnusedNodesPass()(model)
+    cast_around(model)
+    stored = {
+        value: draft.stored_names[n]
+        for n, value in model.graph.initializers.items()
+        if n in draft.stored_names
+    }
+    _name_values(model, graph, stored)
+    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with the paths of the exporting machine
+    return model, {str(value.name): name for value, name in stored.items()}
+
+
+def _name_values(model: ir.Model, graph: Graph, stored: dict[ir.Value, str]) -> None:
+    """Give the inputs, outputs, weights and dynamic axes the names that they have in the bundle."""
+    onnx_graph = model.graph
+    for number, output in enumerate(list(onnx_graph.outputs)):  # one value may be two outputs, or an input
+        node = ir.node("Identity", [output])
+        onnx_graph.append(node)
+        onnx_graph.outputs[number] = node.outputs[0]
+    values = [*onnx_graph.inputs, *(value for node in onnx_graph.all_nodes() for value in node.outputs)]
+    for number, value in enumerate(values):
+        value.name = f"value:{number}"
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+    taken = {spec.name for spec in (*graph.inputs, *graph.outputs)}
+    if len(taken) < len(graph.inputs) + len(graph.outputs):
+        raise ExportError("an input and an output have the same name, which ONNX does not allow.")
+    for value, spec in zip(
+        [*onnx_graph.inputs, *onnx_graph.outputs], [*graph.inputs, *graph.outputs], strict=True
+    ):
+        value.name, value.dtype = spec.name, ir.DataType.from_numpy(spec.dtype)
+        value.shape = ir.Shape([size if isinstance(size, int) else render(size) for size in spec.shape])
+    for number, value in enumerate(stored):
+        value.name = f"weight:{number}"
+    for value, name in stored.items():
+        if name not in taken and name not in onnx_graph.initializers:
+            value.name = name
+
+
+def _form(path: Path) -> Form:
+    session = runtime.Session(path)
+    return lambda probe: session.run(probe.inputs)
+
+
+def _write_verified(model: ir.Model, verifier: Verifier, admitted: Sequence[Probe], path: Path) -> Status:
+    graph = verifier.capture.graph
+    # ONNX Runtime's CPU build has no complex type at all, and no float64 kernel for some ops.
+    missing = (
+        "it has no complex tensors"
+        if any(s.dtype.kind == "c" for s in (*graph.inputs, *graph.outputs))
+        else ""
+    )
+    matches = []
+    if admitted and not missing:
+        save(model, path)
+        try:
+            matches = verifier.matching(_NAME, _form(path), admitted)
+        except runtime.MissingKernel as error:
+            missing = summary(error)
+    # The file admits only the sizes at which it was verified itself.
+    add_guards(model, graph, verifier.guards_admitting([probe for probe, _ in matches]))
+    save(model, path)
+    onnx.checker.check_model(path)
+    if not missing:
+        try:
+            checks = verifier.check(_NAME, _form(path), verifier.required)
+            return Status("verified", checks=checks + [check for _, check in matches])
+        except runtime.MissingKernel as error:
+            missing = summary(error)
+    return Status("not run", f"{_NAME} cannot load it: {missing}")

@@ -1,0 +1,140 @@
+"""Export, stage by stage: capture, verify, write each format and verify it, publish."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from tapwise_export import manifest as layout
+from tapwise_export import stablehlo, storage
+from tapwise_export.bundle import Bundle
+from tapwise_export.errors import ExportError, summary
+from tapwise_export.gradient_check import check_backward
+from tapwise_export.manifest import Manifest, StableHloFile, Status
+from tapwise_export.onnx_file.writer import write_onnx
+from tapwise_export.program import Gradients, Program
+from tapwise_export.sources import Capture, Source
+from tapwise_export.verification import Verifier
+from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_lowering.graph import Graph
+from tapwise_lowering.signature import check_names
+
+FORMATS = ("onnx", "stablehlo")
+_NOT_ASKED = Status("absent", "not among the formats asked for")
+
+
+def check_request(path: Path, formats: Sequence[str], force: bool, tolerance: float | None) -> None:
+    """What can be refused before a model is even loaded."""
+    check_names("format", formats, FORMATS, complete=False)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"tolerance must be a number from 0 up, got {tolerance}")
+    storage.check_destination(path, force)
+
+
+def export(
+    source: Source,
+    path: Path,
+    *,
+    formats: Sequence[str] = FORMATS,
+    force: bool = False,
+    tolerance: float | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Bundle:
+    check_request(path, formats, force, tolerance)
+    progress("Capturing the model")
+    capture = source.capture()
+    progress("Comparing XLA with the source")
+    verifier = Verifier(source, capture, tolerance)
+    graph, xla, admitted = verifier.graph()
+    statuses = {"xla": xla, "onnx": _NOT_ASKED}
+    try:
+        with storage.atomic_folder(path, force) as folder:
+            initializers: dict[str, str] = {}
+            if "onnx" in formats:
+                progress("Writing and checking the ONNX file")
+                statuses["onnx"], initializers = write_onnx(verifier, admitted, folder / layout.ONNX)
+            files: list[StableHloFile] = []
+            if "stablehlo" in formats:
+                progress("Writing and checking the StableHLO files")
+                files = _write_stablehlo(verifier, graph, folder, statuses)
+            else:
+                statuses["stablehlo"] = _NOT_ASKED
+            progress("Capturing training mode")
+            capture, train_graph, statuses["training"] = _add_training(verifier, folder)
+            storage.write_json(folder / layout.GRAPH, graph.to_json())
+            storage.write_tensors(folder / layout.WEIGHTS, capture.weights)
+            sample = {f"input.{name}": array for name, array in verifier.sample.inputs.items()}
+            sample |= {f"output.{name}": array for name, array in verifier.sample.expected.items()}
+            storage.write_tensors(folder / layout.SAMPLE, sample)
+            manifest = Manifest(
+                inputs=list(graph.inputs),
+                outputs=list(graph.outputs),
+                weights=capture.roles,
+                formats=statuses,
+                onnx_initializers=initializers,
+                stablehlo=files,
+                train_graph=train_graph,
+                sample_source=next(iter(source.versions)),
+                tolerance_override=tolerance,
+                versions={**_versions(), **source.versions},
+                files=storage.digests(folder),
+            )
+            storage.write_json(folder / layout.MANIFEST, manifest.to_json())
+    except (OSError, SafetensorError) as error:
+        raise ExportError(f"{path} could not be written: {summary(error)}") from error
+    return Bundle(path)
+
+
+def _write_stablehlo(
+    verifier: Verifier, graph: Graph, folder: Path, statuses: dict[str, Status]
+) -> list[StableHloFile]:
+    capture, sizes = verifier.capture, verifier.sample.sizes
+    forward = stablehlo.lower_all(Program(graph, capture.roles), sizes)
+    among = [probe for probe in verifier.required if probe.sizes == sizes or not forward.concrete_because]
+    checks = verifier.check("the StableHLO", lambda p: forward.run_on_cpu(capture.weights | p.inputs), among)
+    on_cpu, files = {"forward": Status("verified", checks=checks)}, forward.write(folder)
+    gradients = Gradients.everything(graph, capture.roles)
+    if gradients.of and gradients.wrt:
+        backward = stablehlo.lower_all(Program(graph, capture.roles, gradients), sizes)
+        on_cpu["backward"] = check_backward(
+            verifier, gradients, lambda a: backward.run_on_cpu(capture.weights | a)
+        )
+        files += backward.write(folder)
+    else:
+        statuses["stablehlo/backward"] = Status("absent", stablehlo.NO_GRADIENT)
+    for file in files:
+        elsewhere = Status("not run", f"export opens no {file.platform} device")
+        statuses[f"stablehlo/{file.platform}-{file.direction}"] = (
+            on_cpu[file.direction] if file.platform == "cpu" else elsewhere
+        )
+    return files
+
+
+def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None, Status]:
+    """The capture with the training graph's own constants added, that graph's file, and its status."""
+    capture = verifier.capture
+    try:
+        training = verifier.source.capture_training()
+        if training.graph == capture.graph:
+            return capture, layout.GRAPH, Status("verified", "the same graph as for inference")
+        status = verifier.training(training)
+    except TapwiseError as error:  # a model that cannot train can still serve
+        return capture, None, Status("absent", str(error))
+    storage.write_json(folder / layout.TRAIN_GRAPH, training.graph.to_json())
+    merged = replace(
+        capture, weights=capture.weights | training.weights, roles=capture.roles | training.roles
+    )
+    return merged, layout.TRAIN_GRAPH, status
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in ("tapwise", "jax", "jaxlib", "onnx", "onnxscript", "onnxruntime"):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:  # run from a checkout, or under another distribution's name
+            versions[name] = "unknown"
+    return versions

@@ -1,0 +1,91 @@
+"""A graph as a function of flat arrays, forward or backward: what is compiled or written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from tapwise_export.manifest import Weight
+from tapwise_lowering.dtypes import dtype_named, is_float
+from tapwise_lowering.graph import Graph, TensorSpec
+from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.signature import shape_at
+
+GRAD = "grad."
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Which gradients a backward program takes and gives."""
+
+    of: tuple[str, ...]
+    """The outputs whose gradients come in."""
+    wrt: tuple[str, ...]
+    """The inputs and weights whose gradients go out."""
+
+    @classmethod
+    def everything(cls, graph: Graph, weights: Mapping[str, Weight]) -> "Gradients":
+        """From every float output to every float input and trainable parameter."""
+        parameters = [
+            n for n, w in weights.items() if w.role == "parameter" and is_float(dtype_named(w.dtype))
+        ]
+        inputs = [spec.name for spec in graph.inputs if is_float(spec.dtype)]
+        return cls(tuple(spec.name for spec in graph.outputs if is_float(spec.dtype)), (*inputs, *parameters))
+
+
+@dataclass(frozen=True)
+class Program:
+    """Takes the weights, then the inputs, then any output gradients. Weights are never constants."""
+
+    graph: Graph
+    weights: Mapping[str, Weight]
+    gradients: Gradients | None = None
+
+    @property
+    def weight_names(self) -> list[str]:
+        needed = {*self.graph.weights.values(), *(self.gradients.wrt if self.gradients else ())}
+        return [name for name in self.weights if name in needed]
+
+    @property
+    def arguments(self) -> list[TensorSpec]:
+        stored = ((name, self.weights[name]) for name in self.weight_names)
+        outputs = {spec.name: spec for spec in self.graph.outputs}
+        incoming = [outputs[name] for name in self.gradients.of] if self.gradients else []
+        return [
+            *(TensorSpec(name, dtype_named(weight.dtype), tuple(weight.shape)) for name, weight in stored),
+            *self.graph.inputs,
+            *(TensorSpec(GRAD + spec.name, spec.dtype, spec.shape) for spec in incoming),
+        ]
+
+    @property
+    def results(self) -> list[str]:
+        return list(self.gradients.wrt) if self.gradients else [spec.name for spec in self.graph.outputs]
+
+    def abstract_arguments(self, sizes: Mapping[str, Any]) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape_at(spec, sizes), spec.dtype) for spec in self.arguments]
+
+    def jitted(self) -> Any:
+        def main(*arrays: Array) -> Sequence[Array]:
+            values = {spec.name: array for spec, array in zip(self.arguments, arrays, strict=True)}
+            return (
+                self._backward(values, self.gradients)
+                if self.gradients
+                else [*self._forward(values).values()]
+            )
+
+        return jax.jit(main, keep_unused=True)
+
+    def _forward(self, values: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = interpret(self.graph, values, [values[spec.name] for spec in self.graph.inputs]).outputs
+        return {spec.name: output for spec, output in zip(self.graph.outputs, outputs, strict=True)}
+
+    def _backward(self, values: Mapping[str, Array], gradients: Gradients) -> Sequence[Array]:
+        def chosen(*varied: Array) -> list[Array]:
+            outputs = self._forward({**values, **dict(zip(gradients.wrt, varied, strict=True))})
+            return [outputs[name] for name in gradients.of]
+
+        _, pull_back = jax.vjp(chosen, *(values[name] for name in gradients.wrt))
+        grads: Sequence[Array] = pull_back([values[GRAD + name] for name in gradients.of])
+        return grads

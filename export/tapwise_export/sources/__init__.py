@@ -1,0 +1,48 @@
+"""What export needs from a model, whichever framework it comes from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from tapwise_export.manifest import Weight
+from tapwise_export.storage import Arrays
+from tapwise_lowering.graph import Graph
+
+if TYPE_CHECKING:
+    from tapwise_export.onnx_file.draft import Draft
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    weights: Arrays
+    roles: dict[str, Weight]
+    traced: dict[str, int]
+    """The sizes of the dynamic axes during capture. They pass the graph's guards."""
+
+
+class Source(Protocol):
+    """A model and its sample. No method changes the model."""
+
+    sample: Arrays
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        """The framework's name → its version."""
+
+    def capture(self) -> Capture: ...
+
+    def capture_training(self) -> Capture:
+        """The graph in training mode, with a dynamic batch if the model allows one."""
+
+    def onnx_draft(self) -> "Draft": ...
+
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+    def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        """The outputs in training mode, and the buffers after that call."""
+
+    def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays: ...
+
+    def in_float64(self, nudges: Arrays | None = None) -> "Source":
+        """A widened copy with static shapes, with `nudges` added to those inputs and weights."""

@@ -1,0 +1,97 @@
+"""Opens the model that a SOURCE names. This runs the user's code, so only the command and the library call it."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources.pytorch.tracing import tracing
+from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_lowering.signature import check_names
+
+_FORMS = "file.py:factory, package.module:factory, file.pt2 or hf:ORG/NAME"
+
+
+def load_model(source: str) -> Any:
+    try:
+        if source.startswith("hf:"):
+            return _pretrained(source.removeprefix("hf:"))
+        if source.lower().endswith(".pt2"):
+            with tracing():
+                return torch.export.load(_existing(source))
+        place, colon, name = source.rpartition(":")
+        if not (colon and place and name.isidentifier()):
+            raise InputError(f"cannot export {source!r}: expected {_FORMS}")
+        module = _import(place)
+        check_names("factory", [name], [n for n in vars(module) if not n.startswith("__")], complete=False)
+        factory = getattr(module, name)
+        return factory if isinstance(factory, torch.nn.Module) else factory()
+    except TapwiseError:
+        raise
+    except Exception as error:
+        raise ExportError(f"{source} could not be loaded: {summary(error)}") from error
+
+
+def _existing(name: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    return path
+
+
+def _import(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(place)
+    path = _existing(place).resolve()
+    sys.path.insert(0, str(path.parent))  # for the files beside it, as `python file.py` would
+    spec = importlib.util.spec_from_file_location(f"_tapwise_source_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _pretrained(name: str) -> torch.nn.Module:
+    try:
+        import transformers
+    except ImportError:
+        raise ExportError("hf: sources need transformers: install Tapwise with its `hf` extra") from None
+    transformers.utils.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config.use_cache = False  # a cache is not a tensor
+    # The checkpoint's own class, since AutoModel would drop a classifier's head.
+    kind: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    model: torch.nn.Module = kind.from_pretrained(name, config=config, trust_remote_code=False)
+    return model
+
+
+def call_by_name(model: Any, inputs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Named inputs as the arguments of the model's forward."""
+    if inputs and isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if not isinstance(model, torch.nn.Module):
+        return (), inputs
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not inputs:
+        raise InputError(
+            f"give the shape of each input, as in --input {(named or ['x'])[0]}=batch:2,3,224,224"
+        )
+    # A model with **kwargs takes any name, but a first input that is missing is surely misspelt.
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters) or (named and inputs.keys().isdisjoint(named)):
+        check_names("input", inputs, named, complete=False)
+    rest = dict(inputs)
+    args = []
+    for parameter in parameters:
+        if parameter.name not in rest or parameter.kind is parameter.KEYWORD_ONLY:
+            break
+        args.append(rest.pop(parameter.name))
+    return tuple(args), rest

@@ -1,0 +1,79 @@
+"""Eager PyTorch as the reference for verification."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources.pytorch.flat import PREFIX, Flat
+from tapwise_export.sources.pytorch.tensors import to_numpy, to_torch
+from tapwise_export.storage import Arrays
+
+
+class _SoundAntialias(TorchFunctionMode):
+    """PyTorch repeats the first row when it antialiases to a width of 1. The transposed call is right."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        options = dict(kwargs or {})
+        result = func(*args, **options)
+        if func is not F.interpolate or not options.get("antialias") or result.shape[-1] != 1:
+            return result
+        if result.dtype == torch.uint8:  # another kernel, and a sound one
+            return result
+        for name in ("size", "scale_factor"):
+            if isinstance(options.get(name), Sequence):
+                options[name] = options[name][::-1]
+        return func(args[0].mT.contiguous(), **options).mT
+
+
+def _call(flat: Flat, inputs: Sequence[torch.Tensor], weights: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
+    """The outputs and buffers after one call, which changes neither the model nor the random state."""
+    buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
+    try:
+        with torch.random.fork_rng(devices=[]), _SoundAntialias():
+            state = {**buffers, **weights}
+            outputs = torch.func.functional_call(flat, state, tuple(inputs))
+    except Exception as error:
+        raise ExportError(f"the model fails in PyTorch: {summary(error)}") from error
+    return dict(zip(flat.seen.output_names, outputs, strict=True)), {name: state[name] for name in buffers}
+
+
+def run(flat: Flat, inputs: Arrays) -> tuple[Arrays, Arrays]:
+    with torch.no_grad():
+        outputs, buffers = _call(flat, [to_torch(array) for array in inputs.values()], {})
+    return (
+        {name: to_numpy(output) for name, output in outputs.items()},
+        {name.removeprefix(PREFIX): to_numpy(buffer) for name, buffer in buffers.items()},
+    )
+
+
+def gradients(flat: Flat, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
+    leaves = {name: to_torch(array) for name, array in inputs.items()}
+    weights = {name: weight.detach() for name, weight in flat.named_parameters()}
+    with torch.enable_grad():
+        varied = [
+            (leaves[name] if name in leaves else weights[PREFIX + name]).requires_grad_() for name in wrt
+        ]
+        outputs, _ = _call(flat, [leaf.clone() for leaf in leaves.values()], weights)
+        reached = [name for name in grads if outputs[name].requires_grad]
+        if not reached:
+            raise ExportError("PyTorch has no gradient for any output")
+        try:
+            found = torch.autograd.grad(
+                [outputs[name] for name in reached],
+                varied,
+                [to_torch(grads[name]) for name in reached],
+                materialize_grads=True,
+            )
+        except RuntimeError as error:
+            raise ExportError(f"PyTorch cannot differentiate the model: {summary(error)}") from error
+    return dict(zip(wrt, map(to_numpy, found), strict=True))

@@ -1,0 +1,94 @@
+"""Reads the size expressions that torch.export prints, as Python or as SymPy, into trees."""
+
+import ast
+import re
+from collections.abc import Mapping
+
+from tapwise_export.errors import ExportError
+from tapwise_lowering.expressions import Expr, tidied
+
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.USub: "neg",
+    ast.Not: "not",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
+
+FUNCTIONS = {
+    **{
+        name: name
+        for name in ("max", "min", "abs", "trunc", "floor", "ceil", "round", "sqrt", "eq", "ne", "mod")
+    },
+    **dict.fromkeys(("sym_float", "tofloat"), "float"),
+    **dict.fromkeys(("sym_int", "int", "trunctoint"), "trunc"),
+    **dict.fromkeys(("inttruediv", "floattruediv"), "truediv"),
+    **dict.fromkeys(("powbynatural", "floatpow"), "pow"),
+    **dict.fromkeys(("_sym_sqrt", "sym_sqrt", "opaqueunaryfn_sqrt"), "sqrt"),
+    "floortoint": "floor",
+    "ceiltoint": "ceil",
+    "roundtoint": "round",
+    "pythonmod": "mod",
+    "cleandiv": "floordiv",
+    "sym_max": "max",
+    "sym_min": "min",
+    "sym_not": "not",
+    "sym_ite": "if",
+    "and_": "and",
+    "or_": "or",
+}
+"""A function's name in lower case → its operation."""
+
+_INPUT_SIZE = re.compile(r"L\['\w+'\]\[(\d+)\]\.size\(\)\[(\d+)\]")
+
+
+def size_name(position: int, axis: int) -> str:
+    """What `parse` looks up for an axis of an input."""
+    return f"size_{position}_{axis}"
+
+
+def parse(text: str, names: Mapping[str, Expr]) -> Expr:
+    def read(node: ast.AST) -> Expr:
+        match node:
+            case ast.Constant(int() | float() as value):
+                return value
+            case ast.Name(name):
+                return names[name]
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as value)):
+                return -value
+            case ast.UnaryOp(op, operand):
+                return (_OPERATORS[type(op)], read(operand))
+            case ast.BinOp(left, op, right):
+                return (_OPERATORS[type(op)], read(left), read(right))
+            case ast.BoolOp(op, values):
+                return (_OPERATORS[type(op)], *map(read, values))
+            case ast.Compare(left, ops, rights):
+                links = zip(ops, [left, *rights], rights, strict=False)
+                chain = [(_OPERATORS[type(op)], read(a), read(b)) for op, a, b in links]
+                return chain[0] if len(chain) == 1 else ("and", *chain)
+            case ast.IfExp(test, body, other):
+                return ("if", read(test), read(body), read(other))
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name), args):
+                return (FUNCTIONS[name.lower()], *map(read, args))
+        raise KeyError(ast.unparse(node))
+
+    try:
+        named = _INPUT_SIZE.sub(lambda found: size_name(int(found[1]), int(found[2])), text)
+        return tidied(read(ast.parse(named, mode="eval").body))
+    except (KeyError, SyntaxError) as error:
+        raise ExportError(
+            f"the model computes with sizes in a way that a bundle cannot store: {text} ({error}). "
+            "Export with that axis static."
+        ) from None

@@ -1,0 +1,175 @@
+"""A PyTorch module or exported program as a `Source`."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+
+from tapwise_export import probes
+from tapwise_export.errors import ExportError
+from tapwise_export.onnx_file.draft import Draft
+from tapwise_export.sources import Capture
+from tapwise_export.sources.axes import Dynamic, input_specs
+from tapwise_export.sources.pytorch import reference, to_onnx, tracing
+from tapwise_export.sources.pytorch.convert import convert, stored_tensors
+from tapwise_export.sources.pytorch.flat import Call, Flat
+from tapwise_export.storage import Arrays
+from tapwise_lowering.dtypes import is_float
+from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_lowering.graph import TensorSpec
+from tapwise_lowering.signature import axis_sizes
+
+
+class TorchSource:
+    def __init__(
+        self, model: torch.nn.Module, call: Call, dynamic: Dynamic, *, has_modes: bool = True
+    ) -> None:
+        if any(tensor.device.type != "cpu" for tensor in (*model.parameters(), *model.buffers())):
+            model = copy.deepcopy(model).cpu()  # the reference is PyTorch on the CPU
+        self._flat, self._has_modes = Flat(model, call), has_modes
+        self.sample = call.sample
+        self._specs = input_specs(self.sample, dynamic)
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        return {"torch": str(torch.__version__)}
+
+    def capture(self) -> Capture:
+        return self._inference[1]
+
+    @cached_property
+    def _inference(self) -> tuple[ExportedProgram, Capture]:
+        self.run(self.sample)  # a sample that does not fit gets PyTorch's own plain message
+        with self._mode(training=False):
+            program, capture = self._capture(self._specs)
+        if capture.graph.random:
+            raise ExportError(
+                "the model draws random numbers in eval mode, so no export can be compared with it"
+            )
+        return program, capture
+
+    def capture_training(self) -> Capture:
+        if not self._has_modes:
+            raise ExportError("an exported program holds one mode only; export the module to train it")
+        with self._mode(training=True):
+            if (batched := _with_dynamic_batch(self._specs)) != self._specs:
+                try:
+                    return self._capture(batched)[1]
+                except TapwiseError:  # the model fixes its batch size
+                    pass
+            return self._capture(self._specs, unless_like=self._inference)[1]
+
+    def _capture(
+        self, specs: Sequence[TensorSpec], unless_like: tuple[ExportedProgram, Capture] | None = None
+    ) -> tuple[ExportedProgram, Capture]:
+        sizes = axis_sizes(specs, {name: array.shape for name, array in self.sample.items()})
+        traced = {axis: max(size, 2) for axis, size in sizes.items()}  # 0 and 1 would be taken as static
+        inputs = self.sample if traced == sizes else probes.inputs_at(specs, self.sample, traced)
+        program = tracing.trace(self._flat, specs, inputs)
+        if (
+            unless_like
+            and not program.constants
+            and program.graph_module.code == unless_like[0].graph_module.code
+        ):
+            return unless_like
+        return program, convert(tracing.decompose(program), self._flat, specs, traced)
+
+    def onnx_draft(self) -> Draft:
+        program = self._inference[0]
+        return to_onnx.draft(program, stored_tensors(program, self._flat.model)[2])
+
+    def run(self, inputs: Arrays) -> Arrays:
+        with self._mode(training=False):
+            return reference.run(self._flat, inputs)[0]
+
+    def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        with self._mode(training=True):
+            return reference.run(self._flat, inputs)
+
+    def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
+        with self._mode(training=False):
+            return reference.gradients(self._flat, inputs, grads, wrt)
+
+    def in_float64(self, nudges: Arrays | None = None) -> "TorchSource":
+        nudges = nudges or {}
+        try:
+            model = copy.deepcopy(self._flat.model).double()
+        except Exception as error:
+            raise ExportError(f"the model cannot be copied: {error}") from error
+        for name, parameter in model.named_parameters():
+            parameter.data += torch.as_tensor(nudges.get(name, 0))
+        call = copy.copy(self._flat.call)
+        call.sample = {
+            name: np.asarray(array.astype(np.float64) + nudges.get(name, 0))
+            if is_float(array.dtype)
+            else array
+            for name, array in self.sample.items()
+        }
+        return TorchSource(model, call, {}, has_modes=self._has_modes)
+
+    @contextmanager
+    def _mode(self, training: bool) -> Iterator[None]:
+        model = self._flat.model
+        before = {module: module.training for module in model.modules()}
+        try:
+            # A model handed over in training mode keeps the parts that its owner froze.
+            if self._has_modes and not (training and model.training):
+                model.train(training)
+            yield
+        finally:
+            for module, was_training in before.items():
+                module.training = was_training
+
+
+def _with_dynamic_batch(specs: list[TensorSpec]) -> list[TensorSpec]:
+    """Name the leading axis of the inputs that share the first one's."""
+    size = specs[0].shape[0] if specs[0].shape else None
+    if not isinstance(size, int) or any("batch" in spec.shape for spec in specs):
+        return specs
+    return [replace(s, shape=("batch", *s.shape[1:])) if s.shape[:1] == (size,) else s for s in specs]
+
+
+def from_model(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic: Dynamic | None
+) -> TorchSource:
+    """The source for a module or an ExportedProgram. A program brings its own sample and dynamic axes."""
+    positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    if isinstance(model, ExportedProgram):
+        return _from_program(model, positional, kwargs or {}, dynamic)
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"expected a torch.nn.Module, an ExportedProgram or a .pt2 file, got {type(model).__name__}"
+        )
+    model = getattr(model, "_orig_mod", model)  # torch.compile wraps the module
+    return TorchSource(model, Call(model, positional, kwargs or {}), dynamic or {})
+
+
+def _from_program(
+    program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: Dynamic | None
+) -> TorchSource:
+    if not args and not kwargs:
+        if program.example_inputs is None:
+            raise InputError("the exported program holds no example inputs, so it needs a sample")
+        args, kwargs = program.example_inputs
+    module = program.module()
+    call = Call(module, args, kwargs)
+    if not dynamic:
+        values = [
+            node.meta["val"]
+            for node in program.graph.find_nodes(op="placeholder")
+            if node.name in program.graph_signature.user_inputs
+        ]
+        fakes = [value for value in values if isinstance(value, torch.Tensor)]
+        dynamic = {
+            name: {
+                axis: f"{name}_{axis}" for axis, size in enumerate(fake.shape) if not isinstance(size, int)
+            }
+            for name, fake in zip(call.sample, fakes, strict=True)
+        }
+    return TorchSource(module, call, dynamic, has_modes=False)

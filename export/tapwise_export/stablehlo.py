@@ -1,0 +1,91 @@
+"""The StableHLO files: one portable artifact for each platform and direction."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.mlir import deserialize_portable_artifact
+from jax.interpreters.mlir import make_ir_context
+
+from tapwise_export.compiler import cpu_options
+from tapwise_export.errors import summary
+from tapwise_export.manifest import StableHloFile
+from tapwise_export.program import GRAD, Program
+from tapwise_export.storage import Arrays
+from tapwise_export.symbolic_sizes import symbolic_sizes
+from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.signature import shape_at
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+DIRECTIONS = ("forward", "backward")
+NO_GRADIENT = "no float output depends on a float input or a parameter"
+
+
+@dataclass(frozen=True)
+class Modules:
+    """One program, lowered for every platform."""
+
+    program: Program
+    sizes: Mapping[str, Any]
+    exported: Mapping[str, jax.export.Exported]
+    concrete_because: str = ""
+
+    def run_on_cpu(self, values: Arrays) -> Arrays:
+        """Run the very bytes that `write` stores."""
+        with full_width(), jax.default_device(jax.devices("cpu")[0]):
+            call = jax.jit(self.exported["cpu"].call, compiler_options=cpu_options())
+            results = call(*(values[spec.name] for spec in self.program.arguments))
+            return {
+                name: np.asarray(result) for name, result in zip(self.program.results, results, strict=True)
+            }
+
+    def write(self, folder: Path) -> list[StableHloFile]:
+        direction, prefix = ("backward", GRAD) if self.program.gradients else ("forward", "")
+        shapes = {
+            spec.name: [size if isinstance(size, int) else str(size) for size in shape_at(spec, self.sizes)]
+            for spec in self.program.graph.inputs
+        }
+        arguments = [spec.name for spec in self.program.arguments]
+        results = [prefix + name for name in self.program.results]
+        (folder / "stablehlo").mkdir(exist_ok=True)
+        files = []
+        for platform, exported in self.exported.items():
+            path = f"stablehlo/{platform}-{direction}.mlirbc"
+            (folder / path).write_bytes(exported.mlir_module_serialized)
+            files.append(
+                StableHloFile(path, platform, direction, arguments, results, shapes, self.concrete_because)
+            )
+        return files
+
+
+def lower(
+    program: Program, sizes: Mapping[str, Any], platform: str, jitted: Any = None
+) -> jax.export.Exported:
+    # One platform a module: with several, it gains an argument that only JAX knows how to fill.
+    with full_width():
+        export = jax.export.export(jitted or program.jitted(), platforms=[platform])
+        return export(*program.abstract_arguments(sizes))
+
+
+def lower_all(program: Program, sample: Mapping[str, int]) -> Modules:
+    """Symbolic where that is exact, and otherwise at the sample's sizes, with the reason."""
+
+    def at(sizes: Mapping[str, Any], reason: str = "") -> Modules:
+        jitted = program.jitted()  # shared, so that it is traced once
+        return Modules(program, sizes, {p: lower(program, sizes, p, jitted) for p in PLATFORMS}, reason)
+
+    if not program.graph.axes:
+        return at(sample)
+    try:
+        return at(symbolic_sizes(program.graph, sample))
+    except Exception as error:  # JAX reports a size that it cannot prove with errors of many types
+        return at(sample, summary(error, lines=1))
+
+
+def to_text(artifact: bytes) -> str:
+    with make_ir_context() as context:
+        module = deserialize_portable_artifact(artifact, context)
+        return str(module.operation.get_asm(enable_debug_info=False))

@@ -1,0 +1,122 @@
+"""Compares the graph with its source, and finds the shapes at which the two agree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import jax
+import numpy as np
+
+from tapwise_export import probes
+from tapwise_export.comparison import compare, describe
+from tapwise_export.errors import ExportError
+from tapwise_export.manifest import Check, Status
+from tapwise_export.probes import Probe, Sizes
+from tapwise_export.runner import Runner
+from tapwise_export.sources import Capture, Source
+from tapwise_export.storage import Arrays
+from tapwise_lowering import guards, signature
+from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.expressions import Expr
+from tapwise_lowering.graph import Graph
+from tapwise_lowering.interpreter import interpret
+
+Form = Callable[[Probe], Arrays]
+"""One exported form of the model, run on a probe's inputs."""
+
+
+@dataclass
+class Verifier:
+    source: Source
+    capture: Capture
+    tolerance: float | None
+    required: list[Probe] = field(init=False)
+    """The sample first. Every form must match on all of these."""
+
+    def __post_init__(self) -> None:
+        graph, sample, traced = self.capture.graph, self.source.sample, self.capture.traced
+        sizes = signature.axis_sizes(graph.inputs, {name: array.shape for name, array in sample.items()})
+        self.required = [Probe(sizes, sample, self.source.run(sample))]
+        if any(map(probes.is_flat, sample.values())):
+            self.required.append(self.probe(sizes))
+        if second := next(probes.other_sizes(graph, traced), None):
+            self.required.append(self.probe(second))
+
+    @property
+    def sample(self) -> Probe:
+        return self.required[0]
+
+    def probe(self, sizes: Sizes) -> Probe:
+        inputs = probes.inputs_at(self.capture.graph.inputs, self.source.sample, sizes)
+        try:
+            return Probe(sizes, inputs, self.source.run(inputs))
+        except ExportError as error:
+            raise ExportError(f"at {describe(sizes)}, {error}") from error
+
+    def check(self, name: str, form: Form, among: Sequence[Probe]) -> list[Check]:
+        return [compare(name, form(probe), probe.expected, probe.sizes, self.tolerance) for probe in among]
+
+    def excluded(self) -> list[Probe]:
+        """Probes at sizes that the guards refuse although the source runs there."""
+        graph, traced, found = self.capture.graph, self.capture.traced, []
+        tried = [probe.sizes for probe in self.required]
+        for change in probes.excluded_sizes(graph, traced):
+            sizes = {**traced, **change}
+            if sizes not in tried and guards.broken(graph.guards, sizes):
+                tried.append(sizes)
+                try:
+                    found.append(self.probe(sizes))
+                except ExportError:
+                    continue
+        return found
+
+    def matching(self, name: str, form: Form, among: Sequence[Probe]) -> list[tuple[Probe, Check]]:
+        """Those of the optional probes at which a form equals the source."""
+        matches = []
+        for probe in among:
+            try:
+                matches.append((probe, self.check(name, form, [probe])[0]))
+            except Exception:  # outside its guards a graph may fail in any way; the size just stays refused
+                continue
+        return matches
+
+    def guards_admitting(self, verified: Sequence[Probe]) -> tuple[Expr, ...]:
+        """The graph's guards, widened to the sizes of probes that were verified."""
+        widened, traced = self.capture.graph.guards, self.capture.traced
+        for probe in sorted([*self.required, *verified], key=lambda probe: 0 in probe.sizes.values()):
+            changed = [axis for axis, size in probe.sizes.items() if size != traced[axis]]
+            widened = guards.admit(widened, probe.sizes, changed)
+        return widened
+
+    def graph(self) -> tuple[Graph, Status, list[Probe]]:
+        """Verify the graph under XLA. Returns it with widened guards, and the probes that widened them."""
+        runner = Runner(self.capture.graph, self.capture.roles, self.capture.weights)
+
+        def form(probe: Probe) -> Arrays:
+            return runner.call(probe.inputs, probe.sizes)
+
+        checks = self.check("XLA", form, self.required)
+        matches = self.matching("XLA", form, self.excluded())
+        admitted = [probe for probe, _ in matches]
+        graph = replace(self.capture.graph, guards=self.guards_admitting(admitted))
+        return graph, Status("verified", checks=checks + [check for _, check in matches]), admitted
+
+    def training(self, capture: Capture) -> Status:
+        """Compare one call in training mode: its outputs, and the buffers that it leaves."""
+        graph = capture.graph
+        inputs = probes.inputs_at(graph.inputs, self.source.sample, capture.traced)
+        call = jax.jit(lambda weights, arrays: interpret(graph, weights, arrays, jax.random.key(0)))
+        with full_width(), jax.default_device(jax.devices("cpu")[0]):
+            lowered = call.lower(capture.weights, list(inputs.values()))
+            if graph.random:
+                return Status("not run", "it draws random numbers, so it cannot be compared with the source")
+            result = lowered.compile()(capture.weights, list(inputs.values()))
+        outputs, buffers = self.source.run_training(inputs)
+        actual = {
+            spec.name: np.asarray(value) for spec, value in zip(graph.outputs, result.outputs, strict=True)
+        }
+        actual |= {name: np.asarray(value) for name, value in result.updates.items()}
+        expected = outputs | {name: buffers[name] for name in graph.updates}
+        return Status(
+            "verified",
+            checks=[compare("the training graph", actual, expected, capture.traced, self.tolerance)],
+        )

@@ -1,0 +1,63 @@
+"""Matrix products and attention, at full precision on every platform."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.rules.registry import aten
+
+
+def _product(a: Array, b: Array) -> Array:
+    """a @ b, left in the accumulator's type."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=accumulator(a.dtype))
+
+
+@aten("mm", "bmm")
+def mm(a: Array, b: Array) -> Array:
+    return _product(a, b).astype(a.dtype)
+
+
+@aten("addmm")
+def addmm(bias: Array, a: Array, b: Array, *, beta: float = 1, alpha: float = 1) -> Array:
+    y = _product(a, b) * alpha
+    return (y + bias.astype(y.dtype) * beta if beta else y).astype(a.dtype)
+
+
+@aten("linear")
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    y = _product(x, weight.T)
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+@aten("scaled_dot_product_attention", random=True)
+def attention(
+    query: Array,
+    keys: Array,
+    values: Array,
+    mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key: Array | None = None,
+) -> Array:
+    if enable_gqa:
+        keys, values = (jnp.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
+    scores = _product(query, keys.mT)
+    scores *= lax.rsqrt(jnp.asarray(query.shape[-1]).astype(scores.dtype)) if scale is None else scale
+    if is_causal:
+        mask = jnp.tri(*scores.shape[-2:], dtype=bool)
+    if mask is None:
+        shares = jax.nn.softmax(scores)
+    else:
+        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype.kind == "b" else scores + mask
+        blind = jnp.isneginf(scores).all(-1, keepdims=True)  # PyTorch gives such a row zeros, not NaN
+        shares = jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores)))
+    if dropout_p:
+        if key is None:
+            raise UnsupportedError("attention with dropout needs a random key")
+        shares = jnp.where(jax.random.bernoulli(key, dropout_p, shares.shape), 0, shares / (1 - dropout_p))
+    return _product(shares, values.astype(shares.dtype)).astype(query.dtype)

@@ -1,0 +1,122 @@
+"""Ops that move or pick elements without arithmetic."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tapwise_lowering.dtypes import result_type
+from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.rules.registry import aten
+from tapwise_lowering.sizes import is_symbolic
+from tapwise_lowering.taps.algebra import Size
+
+_OPEN_END = 2**62
+"""PyTorch writes a missing end of a slice as the largest int64."""
+
+aten("clone", "alias", "lift_fresh_copy")(lambda x: x)
+aten("detach")(lax.stop_gradient)
+aten("sym_size.int")(lambda x, dim: x.shape[dim])
+aten("sym_numel")(lambda x: math.prod(x.shape))
+aten("view", "_unsafe_view")(jnp.reshape)
+aten("permute")(jnp.transpose)
+aten("unsqueeze")(jnp.expand_dims)
+aten("flip")(jnp.flip)
+aten("repeat")(jnp.tile)
+
+
+@aten("squeeze.dims", "squeeze.dim")
+def squeeze(x: Array, dims: int | Sequence[int]) -> Array:
+    listed = [dims] if isinstance(dims, int) else dims
+    return x.squeeze([dim for dim in listed if x.ndim and x.shape[dim] == 1])
+
+
+@aten("expand")
+def expand(x: Array, size: Sequence[Size], *, implicit: bool = False) -> Array:
+    own = (*[1] * (len(size) - x.ndim), *x.shape)
+    return jnp.broadcast_to(
+        x, [kept if wanted == -1 else wanted for wanted, kept in zip(size, own, strict=True)]
+    )
+
+
+@aten("cat")
+def cat(tensors: Sequence[Array], dim: int = 0) -> Array:
+    dtype = result_type(*tensors)
+    parts = [x for x in tensors if x.shape != (0,)] or tensors  # such a tensor joins any shape
+    return jnp.concatenate([x.astype(dtype) for x in parts], dim)
+
+
+def _bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:
+    def place(position: Size) -> Size:
+        if not is_symbolic(position) and position >= _OPEN_END:
+            return size
+        return jax.core.min_dim(position, size) if position >= 0 else jax.core.max_dim(position + size, 0)
+
+    first = place(0 if start is None else start)
+    return first, jax.core.max_dim(first, place(size if end is None else end))
+
+
+@aten("slice.Tensor")
+def slice_(
+    x: Array, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+) -> Array:
+    return lax.slice_in_dim(x, *_bounds(x.shape[dim], start, end), step, dim % x.ndim)
+
+
+@aten("slice_scatter")
+def slice_scatter(
+    x: Array, source: Array, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+) -> Array:
+    first, stop = _bounds(x.shape[dim], start, end)
+    if step == 1:
+        return lax.dynamic_update_slice_in_dim(x, source.astype(x.dtype), first, dim % x.ndim)
+    return x.at[(*[slice(None)] * (dim % x.ndim), slice(first, stop, step))].set(source.astype(x.dtype))
+
+
+@aten("select.int")
+def select(x: Array, dim: int, index: Size) -> Array:
+    first = index if index >= 0 else index + x.shape[dim]
+    return slice_(x, dim, first, first + 1).squeeze(dim)
+
+
+@aten("select_scatter")
+def select_scatter(x: Array, source: Array, dim: int, index: Size) -> Array:
+    return slice_scatter(x, jnp.expand_dims(source, dim), dim, index)
+
+
+@aten("split_with_sizes")
+def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int = 0) -> list[Array]:
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [lax.slice_in_dim(x, start, stop, axis=dim % x.ndim) for start, stop in edges]
+
+
+# XLA cannot raise on an index that is out of range. These give NaN there, never another element.
+
+
+@aten("index_select")
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    return jnp.take(x, index.reshape(-1), dim, mode="fill")
+
+
+@aten("embedding")
+def embedding(
+    weight: Array, indices: Array, padding_idx: int = -1, by_frequency: bool = False, *_: bool
+) -> Array:
+    if by_frequency:
+        raise UnsupportedError("embedding: scale_grad_by_freq is not supported")
+    rows = weight.at[indices].get(mode="fill", wrap_negative_indices=False)
+    return (
+        rows
+        if padding_idx < 0
+        else jnp.where((indices == padding_idx)[..., None], lax.stop_gradient(rows), rows)
+    )
+
+
+@aten("index.Tensor")
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    if any(i is not None and i.dtype.kind == "b" for i in indices):
+        raise UnsupportedError("index: a boolean mask gives a shape that depends on the data")
+    return x.at[tuple(slice(None) if i is None else i for i in indices)].get(mode="fill")

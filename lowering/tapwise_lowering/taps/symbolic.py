@@ -1,0 +1,20 @@
+"""A pass whose own sizes are symbolic: the module computes the table, then gathers."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tapwise_lowering.taps.algebra import JAX
+from tapwise_lowering.taps.arrays import add_runs, along, take
+from tapwise_lowering.taps.axis_map import AxisMap
+
+
+def apply(x: Array, axis_map: AxisMap, axis: int, transposed: bool, unit: float = 1.0) -> Array:
+    """Sum the taps in the dtype of `x`, with the weights multiplied by `unit`."""
+    index, weight = axis_map.table(JAX, transposed)
+    if axis_map.copies and not transposed:
+        return take(x, index[:, 0], axis)
+    weight = along((weight * unit).astype(x.dtype), x, axis)
+    terms = jnp.where(weight != 0, take(x, index, axis) * weight, np.zeros((), x.dtype))
+    y = terms.sum(axis + 1, x.dtype)
+    return add_runs(y, x, axis_map.transposed_runs(JAX), axis) if transposed else y

@@ -1,0 +1,1 @@
+"""Serves bundles over HTTP. Never imports torch."""

@@ -1,0 +1,1 @@
+"""The HTTP application: routes, and the wire formats of the Open Inference Protocol."""

@@ -1,0 +1,77 @@
+"""Comparisons with PyTorch that many tests share."""
+
+import jax
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tapwise_export.sources.pytorch.tensors import to_numpy, to_torch
+
+HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
+TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+
+
+class Call(torch.nn.Module):
+    """A module around a function of one tensor."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Call2(Call):
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+def noise(*shape, dtype="float32", seed=0):
+    random = np.random.default_rng(seed)
+    if np.dtype(dtype).kind in "iub":
+        return random.integers(0, 256, shape).astype(dtype)
+    return random.standard_normal(shape).astype(dtype)
+
+
+def error(actual, expected):
+    """The largest difference, relative to max(1, the largest expected value)."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    difference = np.abs(actual.astype(np.float64) - expected.astype(np.float64)).max(initial=0)
+    return difference / max(1.0, np.abs(expected.astype(np.float64)).max(initial=0))
+
+
+def assert_matches(actual, expected, tolerance=None):
+    """Same dtype and shape, and within the dtype's tolerance. A tolerance of 0 means the same bits."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    tolerance = TOLERANCE.get(expected.dtype.name, 0) if tolerance is None else tolerance
+    if tolerance == 0:
+        assert actual.tobytes() == expected.tobytes(), f"off by {error(actual, expected)}"
+    else:
+        assert error(actual, expected) <= tolerance
+
+
+def in_torch(function, *arrays):
+    return to_numpy(function(*map(to_torch, arrays)))
+
+
+def torch_grads(function, arrays, cotangent):
+    tensors = [to_torch(array).requires_grad_() for array in arrays]
+    grads = torch.autograd.grad(function(*tensors), tensors, to_torch(cotangent), materialize_grads=True)
+    return [to_numpy(grad) for grad in grads]
+
+
+def jax_grads(function, arrays, cotangent):
+    return jax.jit(lambda arrays, cotangent: jax.vjp(function, *arrays)[1](cotangent))(arrays, cotangent)
+
+
+def exact_transpose(function, x, cotangent):
+    """The gradient of a linear function from its forward pass alone, for where autograd is at fault."""
+    basis = np.eye(x.size, dtype=x.dtype).reshape(x.size, *x.shape)
+    return np.array([(in_torch(function, e) * cotangent).sum() for e in basis], x.dtype).reshape(x.shape)
+
+
+def resize(**arguments):
+    return lambda x: F.interpolate(x, **arguments)
