@@ -1,10 +1,17 @@
 """Comparisons with PyTorch that many tests share."""
 
 import jax
+import jax.extend
 import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
 
+from tapwise_export.onnx_file.runtime import Session
 from tapwise_export.sources.pytorch.tensors import to_numpy, to_torch
 
 HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
@@ -75,3 +82,54 @@ def exact_transpose(function, x, cotangent):
 
 def resize(**arguments):
     return lambda x: F.interpolate(x, **arguments)
+
+
+class Many(torch.nn.Module):
+    """Many functions of one tensor as the outputs of one model, since an export takes seconds."""
+
+    def __init__(self, functions):
+        super().__init__()
+        self.functions = functions
+
+    def forward(self, x):
+        return {name: function(x) for name, function in self.functions.items()}
+
+
+def run_onnx(bundle, inputs):
+    return Session(bundle.path / "model.onnx").run(inputs)
+
+
+def onnx_ops(bundle):
+    return [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
+
+
+def stablehlo_file(bundle, platform, direction):
+    return next(f for f in bundle.manifest.stablehlo if (f.platform, f.direction) == (platform, direction))
+
+
+def run_stablehlo(bundle, values, platform="cpu", direction="forward"):
+    """Run a stored module on the CPU from its bytes and the manifest alone, whatever it was tuned for."""
+    file = stablehlo_file(bundle, platform, direction)
+    arrays = [{**bundle.weights, **values}[name] for name in file.arguments]
+    with jax.enable_x64(True):
+        device = jax.devices("cpu")[0]
+        types = [jax.core.ShapedArray(array.shape, array.dtype) for array in arrays]
+        module = _specialised((bundle.path / file.path).read_bytes(), types)
+        executable = device.client.compile_and_load(module, [device])
+        results = executable.execute([jax.device_put(array) for array in arrays])
+    return dict(zip(file.results, map(np.asarray, results), strict=True))
+
+
+def _specialised(artifact, types):
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        module = jax.extend.mlir.deserialize_portable_artifact(artifact, context)
+        wanted = [str(mlir.dtype_to_ir_type(t.dtype)) for t in types]
+        wanted = [
+            f"tensor<{''.join(f'{n}x' for n in t.shape)}{e}>" for t, e in zip(types, wanted, strict=True)
+        ]
+        stablehlo.register_stablehlo_passes()
+        refine = f"builtin.module(stablehlo-refine-arguments{{types='{','.join(wanted)}'}})"
+        PassManager.parse(refine).run(module.operation)
+        return jax.extend.mlir.refine_polymorphic_shapes(
+            str(module).encode(), enable_shape_assertions=True, validate_static_shapes=True
+        )

@@ -38,9 +38,11 @@ class LocalCompiler:
 
 
 @cache
-def cpu_options() -> dict[str, str]:
+def cpu_options() -> dict[str, str | bool]:
     """Keep YNNPACK to matrix products: its convolutions are slower than Eigen's."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    options: dict[str, str | bool] = {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    }
     try:
         with jax.default_device(jax.devices("cpu")[0]):
             jax.jit(lambda x: x).lower(0).compile(options)

@@ -39,14 +39,14 @@ def check_backward(verifier: Verifier, gradients: Gradients, form: Callable[[Arr
     except VerificationError as mismatch:
         # One ReLU that rounds to the other side moves a deep model's float32 gradient by percents,
         # between PyTorch's own layouts too. So rounding is ruled out before this counts as a fault.
-        error = max(relative_error(actual[name], expected[name]) for name in expected)
-        if not np.isfinite(error):
+        gap = max(relative_error(actual[name], expected[name]) for name in expected)
+        if not np.isfinite(gap):
             raise
         try:
             how, check = _check_in_float64(source, gradients)
         except ExportError as second:
             raise VerificationError(f"{mismatch} In float64: {second}") from second
-        return Status("verified", f"{how}; the stored module is {error:.1e} from autograd", [check])
+        return Status("verified", f"{how}; the stored module is {gap:.1e} from autograd", [check])
 
 
 def _check_in_float64(source: Source, gradients: Gradients) -> tuple[str, Check]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,6 +23,7 @@ from tapwise_lowering.kernels import grid as grids
 from tapwise_lowering.kernels import pad as pads
 from tapwise_lowering.sizes import is_symbolic, scaled
 from tapwise_lowering.taps.algebra import Size
+from tapwise_lowering.taps.axis_map import Pass
 from tapwise_lowering.taps.primitive import apply_taps
 
 __all__ = [
@@ -54,6 +56,18 @@ def _array(op: str, x: ArrayLike) -> Array:
     if isinstance(dtype := getattr(x, "dtype", None), np.dtype):
         refuse_narrowing(op, dtype)
     return jnp.asarray(x)
+
+
+def _as_pytorch_sees(op: str, x: Array, channels_last: bool) -> resize.Operand:
+    if not channels_last:
+        return x
+    if x.ndim < 3:
+        raise InputError(f"{op}: channels_last needs an input [N, ..., C], got {list(x.shape)}")
+    return jax.ShapeDtypeStruct((x.shape[0], x.shape[-1], *x.shape[1:-1]), x.dtype)
+
+
+def _apply(x: Array, passes: Sequence[Pass], channels_last: bool) -> Array:
+    return apply_taps(x, [Pass(axis - channels_last, axis_map) for axis, axis_map in passes])
 
 
 def _size(op: str, name: str, value: Any) -> Size:
@@ -95,10 +109,16 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
+    *,
+    channels_last: bool = False,
 ) -> Array:
-    """Resize the spatial axes of [N, C, (D,) (H,) W] to `size`, or by `scale_factor`."""
-    x = _array("interpolate", input)
-    in_sizes, rank = x.shape[2:], x.ndim - 2
+    """Resize the spatial axes of [N, C, (D,) (H,) W] to `size`, or by `scale_factor`.
+
+    With `channels_last`, the input and the result are [N, (D,) (H,) W, C].
+    """
+    array = _array("interpolate", input)
+    x = _as_pytorch_sees("interpolate", array, channels_last)
+    in_sizes, rank = x.shape[2:], len(x.shape) - 2
     if not 1 <= rank <= 3 or x.shape[1] == 0:
         raise InputError(
             f"interpolate: the input must be [N, C, (D,) (H,) W] with C > 0, got {list(x.shape)}"
@@ -119,19 +139,28 @@ def interpolate(
         if not recompute_scale_factor:
             scales = [float(factor) for factor in factors]
     if mode == "area":
-        return apply_taps(x, resize.area_passes(x, out_sizes))
+        return _apply(array, resize.area_passes(x, out_sizes), channels_last)
     kind = _FILTERS[mode][0] if mode in _FILTERS else mode
     passes = resize.resize_passes(
         x.dtype, in_sizes, out_sizes, scales, kind, align_corners=bool(align_corners), antialias=antialias
     )
-    return apply_taps(x, passes)
+    return _apply(array, passes, channels_last)
 
 
-def pad(input: ArrayLike, pad: Sequence[Size], mode: str = "constant", value: float | None = None) -> Array:
-    """Pad the last axes: `pad` is (before, after) for the last, then for the one before it."""
+def pad(input: ArrayLike, pad: Sequence[Size], mode: str = "constant", value: float | None = None, *, channels_last: bool = False) -> Array:
+    """Pad the last axes: `pad` is (before, after) for the last, then for the one before it.
+
+    With `channels_last`, the input is [N, ..., C] and the amounts start at the axis before C.
+    """
     if not isinstance(pad, Sequence):
         raise InputError(f"pad: pad must be a sequence of integers, got {pad!r}")
-    return pads.pad(_array("pad", input), [_size("pad", "pad", amount) for amount in pad], mode, value)
+    array, amounts = _array("pad", input), [_size("pad", "pad", amount) for amount in pad]
+    x = _as_pytorch_sees("pad", array, channels_last)
+    if channels_last and len(amounts) > 2 * (array.ndim - 2):
+        raise InputError(f"pad: with channels_last, pad covers the spatial axes only, got {amounts}")
+    if mode == "constant":
+        return pads.pad(array, [0, 0, *amounts] if channels_last else amounts, mode, value)
+    return _apply(array, pads.pad_passes(x, amounts, mode, value), channels_last)
 
 
 def _pooled(op: str, input: ArrayLike, output_size: Any, rank: int) -> tuple[Array, list[Size]]:

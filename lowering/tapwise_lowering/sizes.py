@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.errors import InconclusiveDimensionOperation  # type: ignore[attr-defined]
+from jax.errors import InconclusiveDimensionOperation
 
 from tapwise_lowering.errors import NotSymbolicError
 from tapwise_lowering.taps.algebra import Size

@@ -35,8 +35,8 @@ def sample_inputs(options: Sequence[str]) -> tuple[Arrays, dict[str, dict[int, s
             found = _AXIS.fullmatch(part.strip())
             if found is None or int(found[2]) == 0:
                 raise InputError(
-                    f"--input {name}: expected a size above 0, or name:size for a dynamic axis, as in {_EXAMPLE}; "
-                    f"got {part.strip()!r}"
+                    f"--input {name}: expected a size above 0, or name:size for a dynamic axis, "
+                    f"as in {_EXAMPLE}; got {part.strip()!r}"
                 )
             axes.append((found[1], int(found[2])))
         shape = [size for _, size in axes]

@@ -15,7 +15,7 @@ FLOAT64, INT64, BOOL = DTYPES["float64"], DTYPES["int64"], DTYPES["bool"]
 _names = itertools.count()
 
 
-def _binary(op: str, dtype: DType | None = None, swap: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+def _binary(op: str, dtype: DType | None = None, swap: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: "Tensor", other: Any) -> "Tensor":
         operands = self.builder.alike(other, self) if swap else self.builder.alike(self, other)
         return self.builder.op(op, *operands, dtype=dtype)
@@ -43,16 +43,16 @@ class Tensor:
     def __floor__(self) -> "Tensor":
         return self.builder.op("Floor", self)
 
-    def __floordiv__(self, other: Any) -> "Tensor":
+    def __floordiv__(self, other: Any) -> Any:
         return (self / other).__floor__()
 
-    def __rfloordiv__(self, other: Any) -> "Tensor":
+    def __rfloordiv__(self, other: Any) -> Any:
         return self.__rtruediv__(other).__floor__()
 
-    def __mod__(self, other: Any) -> "Tensor":
+    def __mod__(self, other: Any) -> Any:
         return self - self // other * other
 
-    def __rmod__(self, other: Any) -> "Tensor":
+    def __rmod__(self, other: Any) -> Any:
         return (self.__rfloordiv__(other) * self).__rsub__(other)
 
     def __bool__(self) -> bool:

@@ -68,6 +68,7 @@ def _axis_fits(x: Tensor, axis_map: ResizeMap) -> bool | Tensor:
 def _coordinates_agree(axis_map: ResizeMap) -> bool:
     """Compare PyTorch's coordinates with the specification's, in float64 and as float32 gives them."""
     size_in, size_out = axis_map.in_size, axis_map.out_size
+    real: Any
     for real in (np.float64, np.float32):
         outputs, scale = np.arange(size_out, dtype=real), real(size_out) / real(size_in)
         centres = (outputs + real(0.5)) / scale - real(0.5)

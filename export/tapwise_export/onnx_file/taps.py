@@ -10,6 +10,7 @@ import numpy as np
 from tapwise_export.onnx_file import native
 from tapwise_export.onnx_file.builder import FLOAT64, INT64, Tensor
 from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.taps.algebra import clip
 from tapwise_lowering.taps.axis_map import AxisMap, Pass, Run
 from tapwise_lowering.taps.fixed_point import FixedPoint
 from tapwise_lowering.taps.table import table_of
@@ -62,20 +63,22 @@ def _pass(x: Tensor, axis: int, rank: int, axis_map: AxisMap, transposed: bool) 
     fixed_point = isinstance(axis_map, FixedPoint)
     x = x.astype(FLOAT64) if fixed_point else x  # which holds every sum of the rounded weights exactly
 
-    def term(index: Any, weight: Any) -> Tensor:
+    def term(index: Any, weight: Any) -> Any:
         weight = b.unsqueeze(b.cast(weight, x.dtype), range(axis + 1 - rank, 0))
         product = b.op("Gather", x, index, axis=axis) * weight
         if not isinstance(weight, Tensor) and weight.all():
             return product
-        return b.where(b.equal(weight, 0.0), 0.0, product)  # type: ignore[no-any-return]
+        return b.where(b.equal(weight, 0.0), 0.0, product)
 
     if axis_map.is_concrete and index.shape[1] <= _MAX_UNROLLED:
-        y = reduce(operator.add, map(term, index.T, weight.T))
+        y: Tensor = reduce(operator.add, map(term, index.T, weight.T))
     else:
         y = b.reduce("ReduceSum", term(index, weight), axis + 1)
     for run in runs:
         y = y + _run_sum(x, axis, run, axis_map)
-    return b.minimum(b.maximum(b.floor(y + 0.5), 0.0), 255.0).astype(dtype) if fixed_point else y  # type: ignore[no-any-return]
+    if fixed_point:
+        y = clip(b, b.floor(y + 0.5), 0.0, 255.0).astype(dtype)
+    return y
 
 
 def _run_sum(x: Tensor, axis: int, run: Run, axis_map: AxisMap) -> Tensor:

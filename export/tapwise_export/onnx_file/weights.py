@@ -40,7 +40,8 @@ def write_with_weights(bundle: Bundle, weights: Mapping[str, Any], path: str | P
         old = bundle.weights[name]
         if (array.dtype, array.shape) != (old.dtype, old.shape):
             raise InputError(
-                f"weight {name!r}: expected {old.dtype}{list(old.shape)}, got {array.dtype}{list(array.shape)}"
+                f"weight {name!r}: expected {old.dtype}{list(old.shape)}, "
+                f"got {array.dtype}{list(array.shape)}"
             )
     model = ir.load(bundle.path / ONNX)
     for initializer, name in bundle.manifest.onnx_initializers.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
@@ -21,9 +22,7 @@ from tapwise_lowering.taps.primitive import apply_taps
 
 def pad(x: Array, amounts: Sequence[Size], mode: str = "constant", value: Any = None) -> Array:
     if mode != "constant":
-        if value:
-            raise InputError(f"pad: mode {mode!r} takes no value, got {value!r}")
-        return apply_taps(x, pad_passes(x, amounts, mode))
+        return apply_taps(x, pad_passes(x, amounts, mode, value))
     config = [(0, 0, 0)] * x.ndim
     for axis, before, after in constant_amounts(x, amounts):
         config[axis] = (before, after, 0)
@@ -54,7 +53,7 @@ def fill_value(value: Any, dtype: DType) -> Any:
     if isinstance(value, jax.Array) or jax.export.is_symbolic_dim(value):
         return jnp.asarray(value).astype(dtype)
     if is_float(dtype):
-        fits = not math.isfinite(value) or abs(value) <= float(jnp.finfo(dtype).max)
+        fits = not math.isfinite(value) or abs(value) <= float(ml_dtypes.finfo(dtype).max)
     elif dtype.kind in "iu":
         fits = np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
     else:
@@ -64,9 +63,11 @@ def fill_value(value: Any, dtype: DType) -> Any:
     return np.asarray(value).astype(dtype)
 
 
-def pad_passes(x: Operand, amounts: Sequence[Size], mode: str) -> list[Pass]:
+def pad_passes(x: Operand, amounts: Sequence[Size], mode: str, value: Any = None) -> list[Pass]:
     if mode not in PAD_MAPS:
         raise InputError(f"pad: mode must be one of constant, {', '.join(PAD_MAPS)}; got {mode!r}")
+    if value:
+        raise InputError(f"pad: mode {mode!r} takes no value, got {value!r}")
     pairs = by_axis(x, amounts)
     if not 1 <= len(pairs) <= 3 or len(x.shape) - len(pairs) not in (1, 2):
         raise InputError(

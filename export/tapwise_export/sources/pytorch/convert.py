@@ -107,7 +107,7 @@ def stored_tensors(
             )
     for spec in program.graph_signature.input_specs:
         if spec.target is not None and spec.target not in canonical:
-            tensor: Any = {**program.state_dict, **program.constants}[spec.target]
+            tensor = {**program.state_dict, **program.constants}[spec.target]
             name = spec.target.removeprefix(PREFIX)
             if spec.kind == InputKind.CONSTANT_TENSOR and "lifted_tensor" in name:
                 # Numbered by capture, so named by content: the two modes' graphs share one file.

@@ -1,4 +1,4 @@
-"""Opens the model that a SOURCE names. This runs the user's code, so only the command and the library call it."""
+"""Opens the model that a SOURCE names. This runs the user's code, so the server never calls it."""
 
 import importlib
 import importlib.util

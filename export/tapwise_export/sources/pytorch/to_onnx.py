@@ -1,7 +1,6 @@
 """PyTorch's ONNX exporter, made to leave our op family as placeholders."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 import onnx_ir as ir
@@ -21,7 +20,7 @@ def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
     def translation(name: str, results: int) -> Callable[..., Any]:
         def translate(*args: Any, **kwargs: Any) -> Any:
             # Any variadic node will do to enter the exporter's graph; `mark` renames it.
-            values: list[ir.Value] = [opset18.Sum(*placeholders.operands(args)) for _ in range(results)]  # type: ignore[misc]
+            values: list[ir.Value] = [opset18.Sum(*placeholders.operands(args)) for _ in range(results)]  # type: ignore[type-var]
             for number, value in enumerate(values):
                 placeholders.mark(value, name, args, number)
             return values[0] if results == 1 else tuple(values)
@@ -30,7 +29,8 @@ def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
 
     table: dict[Any, Any] = {}
     for name in EXPANSIONS:
-        op: Any = reduce(lambda parent, part: getattr(parent, part, None), name.split("."), torch.ops)
+        _, packet, overload = name.split(".")
+        op = getattr(getattr(torch.ops.aten, packet, None), overload, None)
         if op is not None:  # older releases lack Lanczos
             table[op] = translation(name, len(op._schema.returns))
     try:

@@ -59,6 +59,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         table.pop(op)
     try:
         with tracing():
-            return program.run_decompositions(table)
+            decomposed: ExportedProgram = program.run_decompositions(table)
+            return decomposed
     except Exception as error:
         raise ExportError(f"PyTorch could not decompose the model: {summary(error)}") from error

@@ -49,7 +49,7 @@ def attention(
     scores = _product(query, keys.mT)
     scores *= lax.rsqrt(jnp.asarray(query.shape[-1]).astype(scores.dtype)) if scale is None else scale
     if is_causal:
-        mask = jnp.tri(*scores.shape[-2:], dtype=bool)
+        mask = jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool)
     if mask is None:
         shares = jax.nn.softmax(scores)
     else:

@@ -42,7 +42,8 @@ def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType | No
 
 @aten("var.correction")
 def var(x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Array:
-    return _reduce(partial(jnp.var, ddof=1 if correction is None else correction), x, dim, keepdim)
+    ddof: Any = 1 if correction is None else correction
+    return _reduce(partial(jnp.var, ddof=ddof), x, dim, keepdim)
 
 
 def _arg(function: Callable[..., Array], x: Array, dim: int | None = None, keepdim: bool = False) -> Array:

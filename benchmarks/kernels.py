@@ -1,0 +1,119 @@
+"""Times resize and pad against their peers, in one process: `python -m benchmarks.kernels`."""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks import contenders
+from benchmarks.cases import CASES, Case
+from benchmarks.contenders import PEERS, Setup, Timed
+from tapwise_export.allocator import keep_freed_memory
+
+ROUNDS = 5
+SECONDS_A_ROUND = 0.06
+PAUSE = 0.05
+"""PyTorch's and ONNX Runtime's threads spin after a call, and would slow the next contender."""
+TOLERANCE = 1e-5
+DIRECTIONS = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    op: str
+    layout: str
+    direction: str
+    milliseconds: dict[str, float]
+
+    @property
+    def best_peer(self) -> str:
+        return min((name for name in self.milliseconds if name in PEERS), key=self.milliseconds.__getitem__)
+
+    def speedup(self, peer: str) -> float:
+        return self.milliseconds[peer] / self.milliseconds["Tapwise"]
+
+
+def median_milliseconds(timed: Timed) -> float:
+    time.sleep(PAUSE)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < SECONDS_A_ROUND:
+        start = time.perf_counter()
+        timed.call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def measure(case: Case, device: str, peers: Sequence[str]) -> Iterator[Row]:
+    random = np.random.default_rng(0)
+    x = torch.tensor(random.standard_normal(case.shape, np.float32), requires_grad=True)
+    y = case.call(F, x)
+    grad = random.standard_normal(y.shape, np.float32)
+    expected = {"forward": y.detach().numpy(), "backward": torch.autograd.grad(y, x, torch.tensor(grad))[0].numpy()}
+    for layout in ("contiguous", "channels-last"):
+        setup = Setup(case, x.detach().numpy(), grad, layout == "channels-last", device)
+        makers = {"Tapwise": contenders.tapwise, **{name: PEERS[name] for name in peers}, "copy": contenders.copy}
+        ready = {name: make(setup) for name, make in makers.items()}
+        for direction, wanted in expected.items():
+            field = {name: both[direction] for name, both in ready.items() if direction in both}
+            results = {name: timed.to_numpy(timed.call()) for name, timed in field.items()}
+            error = np.abs(results["Tapwise"] - wanted).max() / max(1, np.abs(wanted).max())
+            if not error <= TOLERANCE:
+                raise SystemExit(f"{case.name}, {layout}, {direction}: Tapwise is {error:.1e} from PyTorch")
+            del results
+            rounds = [{name: median_milliseconds(timed) for name, timed in field.items()} for _ in range(ROUNDS)]
+            yield Row(case.name, case.op, layout, direction, {name: min(r[name] for r in rounds) for name in field})
+
+
+def summarise(rows: Sequence[Row]) -> Iterator[str]:
+    for direction in DIRECTIONS:
+        resizes = [r for r in rows if (r.op, r.layout, r.direction) == ("interpolate", "contiguous", direction)]
+        if resizes:
+            mean = statistics.geometric_mean(row.speedup("PyTorch") for row in resizes)
+            yield f"Resizes, {direction}, against contiguous PyTorch: {mean:.2f}×"
+    groups = {"All": list(rows), **{f"All, {d}": [r for r in rows if r.direction == d] for d in DIRECTIONS}}
+    for name, group in groups.items():
+        mean = statistics.geometric_mean(row.speedup(row.best_peer) for row in group)
+        yield f"{name}, against the fastest peer of each row: {mean:.2f}×"
+    for row in sorted(rows, key=lambda row: row.speedup(row.best_peer)):
+        if (ratio := row.speedup(row.best_peer)) < 0.9:
+            yield f"Below 0.9×: {row.case}, {row.layout}, {row.direction}: {ratio:.2f}× {row.best_peer}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--case", action="append", choices=[case.name for case in CASES], help="only these")
+    parser.add_argument("--without", action="append", default=[], choices=list(PEERS)[1:], help="skip a peer")
+    parser.add_argument("--json", type=Path, help="also write the rows here")
+    options = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch shares the card
+    keep_freed_memory()
+    peers = [name for name in PEERS if name not in options.without]
+    columns = ["Tapwise", *peers, "copy"]
+    print(f"{jax.devices(options.device)[0].device_kind}, {torch.get_num_threads()} threads, ", end="")
+    print(f"torch {torch.__version__}, jax {jax.__version__}. Milliseconds.\n")
+    print(f"| Case | Layout | Direction | {' | '.join(columns)} | × fastest peer |\n{'|---' * (len(columns) + 4)}|")
+    rows = []
+    for case in CASES:
+        if options.case is None or case.name in options.case:
+            for row in measure(case, options.device, peers):
+                rows.append(row)
+                times = " | ".join(f"{row.milliseconds[c]:.2f}" if c in row.milliseconds else "" for c in columns)
+                print(f"| {row.case} | {row.layout} | {row.direction} | {times} | {row.speedup(row.best_peer):.2f} |", flush=True)
+    print("", *summarise(rows), sep="\n")
+    if options.json:
+        options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
+
+
+if __name__ == "__main__":
+    main()

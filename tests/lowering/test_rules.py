@@ -1,0 +1,111 @@
+"""The ATen rules outside the resize and pad family: one row each, forward and backward against PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tapwise_export.runner import Runner
+from tapwise_export.sources.pytorch.source import from_model
+from tapwise_lowering.dtypes import is_float
+from tests.support import Many, assert_matches, noise
+
+INDEX = [2, 0, 1, 2]
+
+
+def assigned(x):
+    y = x.clone()
+    y[:, 1], y[..., 1::2], y[0, :, 1:3] = x[:, 0], 3.0, x[1, :, :2]
+    return y
+
+
+FAMILIES = {
+    "elementwise": {
+        **{
+            n: getattr(torch, n)
+            for n in ("exp", "expm1", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "abs")
+        },
+        **{n: getattr(torch, n) for n in ("neg", "floor", "ceil", "round", "trunc", "isnan", "isinf")},
+        **{
+            n: lambda x, n=n: getattr(torch, n)(x * x + 1)
+            for n in ("log", "log1p", "log2", "log10", "sqrt", "rsqrt")
+        },
+        **{
+            n: getattr(F, n)
+            for n in ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish", "softplus")
+        },
+        "tan": lambda x: torch.tan(x / 9),
+        "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+        "arithmetic": lambda x: torch.sub(x, x[0], alpha=2) * 3 + 1 / (x**2 + 1) - 2**x + (x.abs() + 1) ** x,
+        "rounding": lambda x: x.long() // 2 + torch.div(x.long(), -2, rounding_mode="trunc") + x.long() % 3,
+        "promotion": lambda x: x.half() * torch.tensor(2.0, dtype=torch.float64) + x.int(),
+        "int_division": lambda x: x.int() / 2,
+        "logic": lambda x: (x > 0) & ~(x >= 1) | (x == x[0]) ^ torch.logical_and(x < 1, torch.logical_not(x)),
+        "kinks": lambda x: x.round().clamp(-1, 1) + (x - x.detach()).clamp(0, 1) + (x - x.detach()).abs(),
+        "choice": lambda x: torch.where(x > 0, x, 0.5) + torch.maximum(x, x[0]) + torch.minimum(x, x[1]),
+    },
+    "shape": {
+        "views": lambda x: (
+            x.permute(0, 2, 3, 1).reshape(2, -1).unsqueeze(-1).expand(-1, -1, 2).flip(1)[:1].squeeze()
+        ),
+        "slices": lambda x: x[-1, 1:, -5:99:2, :-1],
+        "joins": lambda x: torch.cat([*x.split([1, 3], 1)[::-1], x.repeat(1, 2, 1, 1).int()], 1),
+        "assigned": assigned,
+        "picks": lambda x: x[:, INDEX, INDEX] + x.index_select(2, torch.tensor([1]))[:, :, 0],
+        "embedding": lambda x: F.embedding(torch.tensor(INDEX), x[0, 0], padding_idx=1),
+        "made": lambda x: torch.arange(7) * 0.5 + torch.ones_like(x) + x.new_zeros(7) + torch.full((7,), 2),
+    },
+    "reduction": {
+        "sums": lambda x: (
+            x.sum() + x.mean((1, 2), keepdim=True) + (x > 0).sum(1, keepdim=True) + x.var(-1, keepdim=True)
+        ),
+        "extremes": lambda x: x.amax(1) + x.amin(1) + x.max(1).values + x.min(1).values + x.max() + x.min(),
+        "positions": lambda x: x.argmax(1) + x.argmin() + x.max(1).indices + (x > 1).any(1),
+        "softmax": lambda x: x.softmax(1) + x.log_softmax(-1),
+    },
+    "linear": {
+        "products": lambda x: x @ x.mT + torch.addmm(x[0, 0, 0, :6], x[0, 0], x[0, 1].T, beta=2, alpha=3),
+        "linear": lambda x: F.linear(x, x[0, 0], x[0, 1, :, 0]),
+        "attention": lambda x: F.scaled_dot_product_attention(x, x.flip(0), x.flip(1)),
+        "causal": lambda x: F.scaled_dot_product_attention(
+            x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True
+        ),
+        "masked": lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6] > 1, scale=0.2),
+    },
+    "convolution": {
+        "strided": lambda x: F.conv2d(x, x[:, :2, :3, :2], x[:, 0, 0, 0], (2, 1), (1, 2), (1, 2), groups=2),
+        "same": lambda x: F.conv1d(x[0], x[1, :, :, :4], padding="same"),
+        "transposed": lambda x: F.conv_transpose2d(
+            x, x.transpose(0, 1)[..., :3, :2], None, 2, 1, 1, 2, (1, 2)
+        ),
+    },
+    "pooling": {
+        "max": lambda x: F.max_pool2d(x.round().detach() + (x - x.detach()), 3, 2, 1, ceil_mode=True),
+        "max_indices": lambda x: F.max_pool2d(x, 2, 1, 1, 2, return_indices=True)[1],
+        "max3d": lambda x: F.max_pool3d(x, 2),
+        "average": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+        "average_inside": lambda x: F.avg_pool3d(x, 3, 2, 1, count_include_pad=False),
+        "average_divisor": lambda x: F.avg_pool2d(x, 2, divisor_override=3),
+    },
+    "normalization": {
+        "layer": lambda x: F.layer_norm(x, (6, 7), x[0, 0], x[0, 1]),
+        "group": lambda x: F.group_norm(x, 2, x[0, :, 0, 0], x[1, :, 0, 0]),
+        "instance": nn.InstanceNorm2d(4),
+    },
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_of_rules(name):
+    inputs = {"x": noise(2, 4, 6, 7) * 2}
+    source = from_model(Many(FAMILIES[name]), (inputs["x"],), None, None)
+    capture, expected = source.capture(), source.run(inputs)
+    runner = Runner(capture.graph, capture.roles, capture.weights)
+    for key, actual in runner.run(inputs).items():
+        assert_matches(actual, expected[key], 2**-10 if key == "promotion" else None)
+    grads = {
+        key: noise(*y.shape, dtype=y.dtype)
+        for key, y in expected.items()
+        if is_float(y.dtype) and key != "promotion"
+    }
+    assert_matches(runner.backward(inputs, grads)["x"], source.gradients(inputs, grads, ["x"])["x"], 1e-4)
