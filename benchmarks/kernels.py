@@ -16,10 +16,10 @@ import torch.nn.functional as F
 
 from benchmarks import contenders
 from benchmarks.cases import CASES, Case
-from benchmarks.contenders import PEERS, Setup, Timed
+from benchmarks.contenders import PEERS, Array, Setup, Timed
 from tapwise_export.allocator import keep_freed_memory
 
-ROUNDS = 5
+ROUNDS = 3
 SECONDS_A_ROUND = 0.06
 PAUSE = 0.05
 """PyTorch's and ONNX Runtime's threads spin after a call, and would slow the next contender."""
@@ -53,14 +53,28 @@ def median_milliseconds(timed: Timed) -> float:
     return statistics.median(times) * 1e3
 
 
+def transposed_forward(case: Case, grad: Array) -> Array:
+    """The gradient, from the matrices of PyTorch's forward pass. Its backward rounds coordinates otherwise."""
+    rank, result = len(case.shape) - 2, grad.astype(np.float64)
+    for axis in range(2, 2 + rank):
+        size = case.shape[axis]
+        basis = torch.eye(size).reshape(size, *[1] * rank, size)
+        if case.op == "pad":
+            matrix = F.pad(basis.reshape(size, 1, size), case.arguments["pad"][:2], case.arguments["mode"])
+        else:
+            matrix = F.interpolate(basis, **{**case.arguments, "size": (*[1] * (rank - 1), grad.shape[axis])})
+        result = np.moveaxis(np.tensordot(result, matrix.reshape(size, -1).numpy(), (axis, 1)), -1, axis)
+    return result.astype(np.float32)
+
+
 def measure(case: Case, device: str, peers: Sequence[str]) -> Iterator[Row]:
     random = np.random.default_rng(0)
-    x = torch.tensor(random.standard_normal(case.shape, np.float32), requires_grad=True)
-    y = case.call(F, x)
+    x = random.standard_normal(case.shape, np.float32)
+    y = case.call(F, torch.tensor(x)).numpy()
     grad = random.standard_normal(y.shape, np.float32)
-    expected = {"forward": y.detach().numpy(), "backward": torch.autograd.grad(y, x, torch.tensor(grad))[0].numpy()}
+    expected = {"forward": y, "backward": transposed_forward(case, grad)}
     for layout in ("contiguous", "channels-last"):
-        setup = Setup(case, x.detach().numpy(), grad, layout == "channels-last", device)
+        setup = Setup(case, x, grad, layout == "channels-last", device)
         makers = {"Tapwise": contenders.tapwise, **{name: PEERS[name] for name in peers}, "copy": contenders.copy}
         ready = {name: make(setup) for name, make in makers.items()}
         for direction, wanted in expected.items():

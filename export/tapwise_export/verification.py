@@ -64,9 +64,12 @@ class Verifier:
             if sizes not in tried and guards.broken(graph.guards, sizes):
                 tried.append(sizes)
                 try:
-                    found.append(self.probe(sizes))
-                except ExportError:
+                    probe = self.probe(sizes)
+                    declared = {spec.name: signature.shape_at(spec, sizes) for spec in graph.outputs}
+                except (ExportError, ArithmeticError):
                     continue
+                if declared == {name: array.shape for name, array in probe.expected.items()}:
+                    found.append(probe)
         return found
 
     def matching(self, name: str, form: Form, among: Sequence[Probe]) -> list[tuple[Probe, Check]]:

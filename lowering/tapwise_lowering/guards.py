@@ -41,7 +41,7 @@ def simplified(guards: Iterable[Expr]) -> tuple[Expr, ...]:
                 pending.insert(0, ("ge", size, n * divisor))
             case ("ge", str(axis), int(n)) | ("le", int(n), str(axis)):
                 floors[axis] = max(floors.get(axis, 0), n)
-            case ("eq", a, b) if a == b:
+            case ("eq", a, b) if a == b or ("eq", b, a) in rest:
                 pass
             case _:
                 rest[guard] = None

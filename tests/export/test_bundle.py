@@ -203,10 +203,15 @@ def test_backward_is_verified_where_pytorchs_is_at_fault(export):
     assert "finite differences" in status.reason
 
 
+class Gamma(nn.Module):
+    def forward(self, x):
+        return torch.lgamma(x)
+
+
 class Exotic(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner = Call(lambda x: torch.lgamma(x))
+        self.inner = Gamma()
 
     def forward(self, x):
         return torch.cummax(self.inner(x), 0).values
@@ -216,7 +221,7 @@ def test_every_op_without_a_rule_is_listed_once(export, tmp_path):
     with pytest.raises(tapwise.UnsupportedError) as caught:
         export(Exotic(), noise(3))
     _, lgamma, cummax = str(caught.value).splitlines()
-    assert all(part in lgamma for part in ("aten.lgamma", "inner (Call)", "test_bundle.py:"))
+    assert all(part in lgamma for part in ("aten.lgamma", "inner (Gamma)", "test_bundle.py:"))
     assert all(part in cummax for part in ("aten.cummax", "Exotic", "torch.cummax(self.inner(x), 0)"))
     assert not list(tmp_path.iterdir())
 

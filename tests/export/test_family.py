@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tapwise import ExportError
 from tests import family, op_db
 from tests.support import (
     HAS_LANCZOS,
@@ -263,9 +264,12 @@ def test_pads_of_other_dtypes(export, dtype):
     modes = ("constant", "circular", *["reflect", "replicate"] * (dtype != "bool"))
     functions = {f"pad_{m}{n}": partial(F.pad, pad=(2, n), mode=m) for m in modes for n in (1, -1)}
     x = (np.arange(10).reshape(1, 2, 5) * (2**60 + 1)).astype(dtype)
-    bundle = export(Many(functions), x)
-    assert bundle.manifest.formats["onnx"].state == ("not run" if dtype == "complex64" else "verified")
-    for name, y in bundle.run({"x": x}).items():
+    if dtype != "complex64":
+        assert_family(export(Many(functions), x), functions, x)
+        return
+    with pytest.raises(ExportError, match=r"no complex tensors.*--formats"):
+        export(Many(functions), x)
+    for name, y in export(Many(functions), x, formats=["stablehlo"]).run({"x": x}).items():
         assert_matches(y, in_torch(functions[name], x), 0)
 
 

@@ -71,12 +71,12 @@ def test_axes_that_the_model_ties(export):
     dynamic = {"x": {0: "batch", 1: "n"}, "y": {0: "batch", 1: "m"}}
     bundle = export(Call2(lambda x, y: x.repeat(1, 2) + y), noise(2, 3), noise(2, 6), dynamic=dynamic)
     assert {"batch": 3, "n": 6, "m": 12} in [check.sizes for check in bundle.manifest.formats["xla"].checks]
-    with pytest.raises(GuardError, match="m=8"):
+    with pytest.raises(GuardError, match="m=1 or 8"):
         bundle.run({"x": noise(2, 4), "y": noise(2, 7)})
     with pytest.raises(InputError, match="batch is 2"):
         bundle.run({"x": noise(2, 4), "y": noise(3, 8)})
 
 
 def test_an_axis_that_the_model_fixes(export):
-    with pytest.raises(ExportError, match=r"x\.size\(\)\[1\].*constant"):
+    with pytest.raises(ExportError, match=r"axis 1 of input 'x' cannot be dynamic.* 6"):
         export(Call(lambda x: x.reshape(2, 3)), noise(1, 6), dynamic={"x": {1: "width"}})

@@ -19,10 +19,12 @@ def counterpart(name):
     if name == "upsample_bilinear":
         return partial(ops.interpolate, mode="bilinear", align_corners=True)
     if name == "_upsample_bilinear2d_aa":
-        rule = RULES[f"aten.{name}.default"].lower
-        return lambda x, output_size, align_corners, scales_h=None, scales_w=None: rule(
-            x, output_size, align_corners, scales_h, scales_w
-        )
+
+        def either_overload(x, **arguments):
+            overload = "vec" if "scale_factors" in arguments else "default"
+            return RULES[f"aten.{name}.{overload}"].lower(x, *arguments.values())
+
+        return either_overload
     return getattr(ops, name, None) or RULES[f"aten.{name}.default"].lower
 
 

@@ -80,7 +80,7 @@ def test_strategies_agree_are_adjoint_and_keep_nan_local(seed):
         table, expected_matrix = table_of(axis_map, transposed), matrix.T if transposed else matrix
         plans = {name: [chooser.Step(axis, table, name)] for name in chooser.candidates(table, FLOAT32)}
         run = jax.jit(
-            lambda array, plans=plans: {name: lower.run(array, plan) for name, plan in plans.items()}
+            lambda array, plans=plans: {name: lower.run(array, plan, "cpu") for name, plan in plans.items()}
         )
         expected = np.moveaxis(np.tensordot(expected_matrix, operand, (1, axis)), 0, axis)
         poisoned, place = operand.copy(), np.unravel_index(seed * 7 % operand.size, operand.shape)

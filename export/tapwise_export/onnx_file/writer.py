@@ -1,6 +1,7 @@
 """Finishes a draft, writes it, and compares ONNX Runtime's results with the source's."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -25,8 +26,11 @@ _NAME = "ONNX Runtime"
 
 def write_onnx(verifier: Verifier, admitted: Sequence[Probe], path: Path) -> tuple[Status, dict[str, str]]:
     """Returns the file's status, and the weight that each initializer holds."""
+    graph = verifier.capture.graph
     try:
-        model, initializers = finish(verifier.source.onnx_draft(), verifier.capture.graph)
+        if any(spec.dtype.kind == "c" for spec in (*graph.inputs, *graph.outputs)):
+            raise ExportError(f"{_NAME} has no complex tensors.")
+        model, initializers = finish(verifier.source.onnx_draft(), graph)
         return _write_verified(model, verifier, admitted, path), initializers
     except (VerificationError, OSError):
         raise
@@ -87,28 +91,16 @@ def _form(path: Path) -> Form:
 
 
 def _write_verified(model: ir.Model, verifier: Verifier, admitted: Sequence[Probe], path: Path) -> Status:
-    graph = verifier.capture.graph
-    # ONNX Runtime's CPU build has no complex type at all, and no float64 kernel for some ops.
-    missing = (
-        "it has no complex tensors"
-        if any(s.dtype.kind == "c" for s in (*graph.inputs, *graph.outputs))
-        else ""
-    )
     matches = []
-    if admitted and not missing:
+    if admitted:  # the file admits only the sizes at which it was verified itself
         save(model, path)
-        try:
+        with suppress(runtime.MissingKernel):
             matches = verifier.matching(_NAME, _form(path), admitted)
-        except runtime.MissingKernel as error:
-            missing = summary(error)
-    # The file admits only the sizes at which it was verified itself.
-    add_guards(model, graph, verifier.guards_admitting([probe for probe, _ in matches]))
+    add_guards(model, verifier.capture.graph, verifier.guards_admitting([probe for probe, _ in matches]))
     save(model, path)
     onnx.checker.check_model(path)
-    if not missing:
-        try:
-            checks = verifier.check(_NAME, _form(path), verifier.required)
-            return Status("verified", checks=checks + [check for _, check in matches])
-        except runtime.MissingKernel as error:
-            missing = summary(error)
-    return Status("not run", f"{_NAME} cannot load it: {missing}")
+    try:
+        checks = verifier.check(_NAME, _form(path), verifier.required)
+    except runtime.MissingKernel as error:  # such as a float64 Conv
+        return Status("not run", f"{_NAME} cannot load it: {summary(error)}")
+    return Status("verified", checks=checks + [check for _, check in matches])

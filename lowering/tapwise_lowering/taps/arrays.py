@@ -1,6 +1,8 @@
 """Small array helpers that the strategies share. Any axis but the one in hand may be symbolic."""
 
+import operator
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -39,6 +41,10 @@ def weighted(values: Array, weight: np.ndarray[Any, Any]) -> Array:
     """values × weight, where a weight of zero gives zero even for NaN and inf."""
     product = values if np.isin(weight, (0, 1)).all() else values * weight.astype(values.dtype)
     return product if weight.all() else jnp.where(weight != 0, product, np.zeros((), values.dtype))
+
+
+def total(terms: Iterable[Array]) -> Array:
+    return reduce(operator.add, terms)
 
 
 def add_runs(y: Array, x: Array, runs: Iterable[Run], axis: int) -> Array:

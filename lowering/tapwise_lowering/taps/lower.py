@@ -1,5 +1,6 @@
 """Turns the passes of one resize or pad into plain JAX, for one platform."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,52 +29,70 @@ def result_shape(shape: Sequence[Size], passes: Sequence[Pass], transposed: bool
     return tuple(result)
 
 
+def tables_of(rank: int, passes: Sequence[Pass], transposed: bool) -> chooser.Tables:
+    """The tables of the concrete passes that change anything."""
+    tables = ((axis % rank, table_of(m, transposed)) for axis, m in passes if m.is_concrete)
+    return sorted((entry for entry in tables if not entry[1].is_identity), key=lambda entry: entry[0])
+
+
 def lower(x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str) -> Array:
     shape = result_shape(x.shape, passes, transposed)
     if 0 in shape or 0 in x.shape:
         return jnp.zeros(shape, x.dtype)
-    passes = [Pass(axis % x.ndim, axis_map) for axis, axis_map in passes]
     if isinstance(passes[0].map, FixedPoint):
-        for one in passes:
-            x = _fixed_point(x, one, platform)
+        for number, one in enumerate(passes):
+            x = _fixed_point(_stored(x, platform) if number else x, one, platform)
         return x
     copies = not transposed and all(axis_map.copies for _, axis_map in passes)
-    y = x if copies else x.astype(accumulator(x.dtype))
-    tables = [(axis, table_of(axis_map, transposed)) for axis, axis_map in passes if axis_map.is_concrete]
-    tables = [(axis, table) for axis, table in tables if not table.is_identity]
-    y = run(y, chooser.plan(_typical(y.shape), y.dtype, tables, platform))
+    y = _best(x if copies else x.astype(accumulator(x.dtype)), tables_of(x.ndim, passes, transposed), platform)
     for axis, axis_map in passes:
         if not axis_map.is_concrete:
-            y = symbolic.apply(y, axis_map, axis, transposed)
+            y = symbolic.apply(y, axis_map, axis % x.ndim, transposed)
     return y.astype(x.dtype)
 
 
-def run(x: Array, steps: Sequence[chooser.Step]) -> Array:
-    for number, (axis, table, strategy) in enumerate(steps):
-        if number:
-            # Fused into the next pass, each value would be computed again for every tap that reads it.
-            x = lax.optimization_barrier(x)
-        x = add_runs(STRATEGIES[strategy].apply(x, table, axis), x, table.runs, axis)
+def _best(x: Array, tables: chooser.Tables, platform: str) -> Array:
+    shape = [_TYPICAL_SIZE if is_symbolic(size) else size for size in x.shape]
+    return run(x, chooser.ranked(shape, x.dtype, tables, platform)[0], platform)
+
+
+def run(x: Array, plan: Sequence[chooser.Step], platform: str) -> Array:
+    for number, steps in enumerate(chooser.loops(plan)):
+        x = _run_loop(_stored(x, platform) if number else x, steps, platform)
     return x
 
 
-def _typical(shape: Sequence[Size]) -> tuple[int, ...]:
-    return tuple(_TYPICAL_SIZE if is_symbolic(size) else size for size in shape)
+def _run_loop(x: Array, steps: Sequence[chooser.Step], platform: str) -> Array:
+    first, last = min(step.axis for step in steps), max(step.axis for step in steps)
+    outer, inner, shift = x.shape[:first], x.shape[last + 1 :], 0
+    if platform == "cpu":  # it splits and vectorises a loop best with the untouched axes merged
+        merged = (math.prod(inner),) if inner else ()
+        x, shift = x.reshape(math.prod(outer), *x.shape[first : last + 1], *merged), first - 1
+    for axis, table, strategy, _ in steps:
+        x = add_runs(STRATEGIES[strategy].apply(x, table, axis - shift), x, table.runs, axis - shift)
+    return x.reshape(*outer, *x.shape[first - shift : last + 1 - shift], *inner)
+
+
+def _stored(x: Array, platform: str) -> Array:
+    """Keep XLA from fusing a pass into the next, which would compute it again for every tap."""
+    if platform != "cpu":
+        result: Array = lax.optimization_barrier(x)
+        return result
+    # On the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a loop that
+    # never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
+    never = lax.optimization_barrier(jnp.array(False))
+    _, result = lax.while_loop(lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x))
+    return result
 
 
 def _fixed_point(x: Array, one: Pass, platform: str) -> Array:
-    axis, axis_map = one
     unit = 1 << FRACTION_BITS
-    if not axis_map.is_concrete:
-        total = symbolic.apply(x.astype(np.int32), axis_map, axis, False, unit)
+    if not one.map.is_concrete:
+        total = symbolic.apply(x.astype(np.int32), one.map, one.axis % x.ndim, False, unit)
     else:
-        table = table_of(axis_map)
-        if table.is_identity:
-            return x
-        if not (table.weight * 2**15 % 1).any():
+        tables = tables_of(x.ndim, [one], False)
+        if not any((table.weight * 2**15 % 1).any() for _, table in tables):
             # 9 whole bits and 15 of fraction: float32 holds every partial sum exactly.
-            y = run(x.astype(FLOAT32), chooser.plan(_typical(x.shape), FLOAT32, [(axis, table)], platform))
-            return lax.optimization_barrier(jnp.clip(jnp.floor(y + 0.5), 0, 255).astype(x.dtype))  # type: ignore[no-any-return]
-        wide, table = x.astype(np.int32), replace(table, weight=table.weight * unit)
-        total = run(wide, chooser.plan(_typical(x.shape), wide.dtype, [(axis, table)], platform))
-    return lax.optimization_barrier(jnp.clip((total + unit // 2) >> FRACTION_BITS, 0, 255).astype(x.dtype))  # type: ignore[no-any-return]
+            return jnp.clip(jnp.floor(_best(x.astype(FLOAT32), tables, platform) + 0.5), 0, 255).astype(x.dtype)
+        total = _best(x.astype(np.int32), [(a, replace(t, weight=t.weight * unit)) for a, t in tables], platform)
+    return jnp.clip((total + unit // 2) >> FRACTION_BITS, 0, 255).astype(x.dtype)

@@ -14,8 +14,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.taps.axis_map import Pass
+from tapwise_lowering.taps.costs import COSTS
 from tapwise_lowering.taps.lower import lower, result_shape
 
 taps_p = Primitive("taps")
@@ -39,14 +39,6 @@ def _batch(operands: Sequence[Array], axes: Sequence[int], **params: Any) -> tup
     return apply_taps(jnp.moveaxis(operands[0], axes[0], 0), **params), 0
 
 
-def _lowering(platform: str, context: Any, x: Any, **params: Any) -> Any:
-    rule = mlir.lower_fun(partial(lower, platform=platform), multiple_results=False)
-    if all(axis_map.is_concrete for _, axis_map in params["passes"]):
-        return rule(context, x, **params)
-    with full_width():  # symbolic tables are computed in float64
-        return rule(context, x, **params)
-
-
 def _eager(x: Array, **params: Any) -> Any:
     with jax.disable_jit(False):  # or the call would come straight back here
         return _jitted(x, **params)
@@ -57,6 +49,9 @@ taps_p.def_impl(_eager)
 taps_p.def_abstract_eval(_abstract)
 ad.deflinear2(taps_p, _transpose)
 batching.primitive_batchers[taps_p] = _batch
-mlir.register_lowering(taps_p, partial(_lowering, "cpu"))
-for _platform in ("cuda", "tpu"):
-    mlir.register_lowering(taps_p, partial(_lowering, _platform), platform=_platform)
+for _platform in COSTS:
+    mlir.register_lowering(
+        taps_p,
+        mlir.lower_fun(partial(lower, platform=_platform), multiple_results=False),
+        platform=None if _platform == "cpu" else _platform,  # any other platform gets the CPU's plans
+    )

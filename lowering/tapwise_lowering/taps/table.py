@@ -12,6 +12,9 @@ from tapwise_lowering.taps.axis_map import AxisMap, Run
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+MAX_RUN_AS_TAPS = 4
+"""Every row is as wide as the widest, so longer runs are summed apart."""
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -76,7 +79,8 @@ def table_of(axis_map: AxisMap, transposed: bool = False) -> Table:
     size_in, size_out = axis_map.in_size, axis_map.out_size
     if not transposed:
         return from_taps(size_in, *axis_map.table(NUMPY))
-    if runs := tuple(run for run in axis_map.transposed_runs(NUMPY) if run.start < run.stop):
+    runs = tuple(run for run in axis_map.transposed_runs(NUMPY) if run.start < run.stop)
+    if any(run.stop - run.start > MAX_RUN_AS_TAPS for run in runs):
         return replace(from_taps(size_out, *axis_map.transposed_taps(NUMPY)), runs=runs)
     rows, columns, weights = table_of(axis_map).entries()
     return from_entries(size_out, size_in, columns, rows, weights)

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tapwise_export.errors import ExportError
+from tapwise_export.sources.pytorch.dynamic_sizes import DynamicSizes
 from tapwise_export.sources.pytorch.tensors import to_numpy
 from tapwise_export.storage import Arrays
 from tapwise_lowering.errors import InputError
@@ -29,7 +31,8 @@ class Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.call.arguments(tensors)
-        result = self.model(*args, **kwargs)
+        with DynamicSizes() if torch.compiler.is_exporting() else nullcontext():
+            result = self.model(*args, **kwargs)
         # A lone tensor is `output` and a tuple's are `output_0`...; keys and fields stand alone.
         named = list(_named("" if _fields(result) is not None else "output", result))
         outputs = {name: value for name, value in named if isinstance(value, torch.Tensor)}

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -12,6 +13,7 @@ import torch.fx.experimental._config as fx_config
 from torch.export import Dim, ExportedProgram
 
 from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources.pytorch.dynamic_sizes import register_backward_shapes
 from tapwise_export.sources.pytorch.flat import Flat
 from tapwise_export.sources.pytorch.tensors import to_torch
 from tapwise_export.storage import Arrays
@@ -40,6 +42,7 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
         {axis: Dim.DYNAMIC for axis, size in enumerate(s.shape) if isinstance(size, str)} for s in specs
     ]
     tensors = tuple(map(to_torch, inputs.values()))
+    register_backward_shapes()
     try:
         with tracing():
             return torch.export.export(flat, tensors, dynamic_shapes=(tuple(dynamic),), strict=False)
@@ -49,6 +52,8 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
             cause = cause.replace(f"L['tensors'][{position}]", spec.name).replace(
                 f"tensors[{position}]", spec.name
             )
+        if fixed := re.search(r"marked (\w+)\.size\(\)\[(\d+)\] as dynamic but .*? constant \((\d+)\)", cause):
+            cause = f"axis {fixed[2]} of input {fixed[1]!r} cannot be dynamic, since the model needs it to be {fixed[3]}"
         raise ExportError(f"torch.export could not capture the model: {cause}") from error
 
 

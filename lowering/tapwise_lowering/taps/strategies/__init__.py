@@ -5,20 +5,22 @@ from typing import NamedTuple
 
 from jax import Array
 
-from tapwise_lowering.taps.strategies import gather, matrix, polyphase, slices
+from tapwise_lowering.taps.strategies import border, gather, matrix, polyphase, slices
 from tapwise_lowering.taps.table import Table
 
 
 class Strategy(NamedTuple):
-    fits: Callable[[Table], bool]
+    terms: Callable[[Table], int | None]
+    """How many values it reads for each output, or None if the table does not fit it."""
     apply: Callable[[Array, Table, int], Array]
     """Sums the taps in the array's own dtype. The table's runs are left to the caller."""
     floats_only: bool = False
 
 
 STRATEGIES: dict[str, Strategy] = {
-    "gather": Strategy(lambda table: True, gather.apply),
-    "polyphase": Strategy(polyphase.fits, polyphase.apply),
-    "matrix": Strategy(matrix.fits, matrix.apply, floats_only=True),
-    "slices": Strategy(slices.fits, slices.apply),
+    "gather": Strategy(lambda table: table.width, gather.apply),
+    "polyphase": Strategy(polyphase.terms, polyphase.apply),
+    "matrix": Strategy(matrix.terms, matrix.apply, floats_only=True),
+    "slices": Strategy(slices.terms, slices.apply),
+    "border": Strategy(border.terms, border.apply),
 }

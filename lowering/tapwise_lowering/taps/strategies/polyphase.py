@@ -4,16 +4,16 @@ Output `j · phases + p` reads the inputs `j · stride + first + t`. The weights
 which covers the edges, float32's uneven coordinates and the slow drift of `align_corners`.
 """
 
-import operator
+from collections.abc import Iterator
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tapwise_lowering.taps.arrays import along, pad_axis, resized, weighted
+from tapwise_lowering.taps.arrays import along, pad_axis, resized, total, weighted
 from tapwise_lowering.taps.table import Floats, Table
 
 MAX_PERIOD = 32
@@ -51,28 +51,58 @@ def period_of(table: Table) -> Period | None:
     return Period(phases, stride, first, weight)
 
 
-def fits(table: Table) -> bool:
-    return period_of(table) is not None
+def terms(table: Table) -> int | None:
+    period = period_of(table)
+    if period is None:
+        return None
+    shifts = int(period.weight.any((1, 2)).sum())
+    if period.phases > 1 and period.stride > 1:  # shuffled on the way in and on the way out
+        return 2 * shifts
+    return shifts + (period.phases in (2, 3) and not table.copies)  # too few to repay the padded copy
 
 
 def apply(x: Array, table: Table, axis: int) -> Array:
     period = period_of(table)
     assert period is not None
-    phases, stride, first, weight = period
-    span, count, _ = weight.shape
-    blocks = count + (span - 1) // stride
-    padded = pad_axis(x, axis, -first, blocks * stride + first - table.in_size)
-    padded = padded.reshape(resized(x.shape, axis, blocks, stride))
-
-    def shifted(shift: int) -> Array:
-        block, offset = divmod(shift, stride)
-        part = lax.slice_in_dim(padded, block, block + count, axis=axis)
-        return lax.slice_in_dim(part, offset, offset + 1, axis=axis + 1)
-
-    terms = [(shifted(shift), along(w, x, axis)) for shift, w in enumerate(weight) if w.any()]
-    if table.copies:
-        y = reduce(lambda y, term: jnp.where(term[1] != 0, term[0], y), terms[1:], terms[0][0])
+    count = period.weight.shape[1]
+    if period.phases == 1 and not table.copies:
+        y = _sum_then_shift(x, period, axis)
+    elif table.copies:
+        (y, _), *rest = _shifted(x, period, axis)
+        for values, weight in rest:
+            y = jnp.where(weight != 0, values, y)
     else:
-        y = reduce(operator.add, (weighted(values, w) for values, w in terms))
-    y = jnp.broadcast_to(y, resized(x.shape, axis, count, phases))
-    return lax.slice_in_dim(y.reshape(resized(x.shape, axis, count * phases)), 0, table.out_size, axis=axis)
+        y = total(weighted(values, weight) for values, weight in _shifted(x, period, axis))
+    y = jnp.broadcast_to(y, resized(x.shape, axis, count, period.phases))
+    y = y.reshape(resized(x.shape, axis, count * period.phases))
+    return lax.slice_in_dim(y, 0, table.out_size, axis=axis)
+
+
+def _in_blocks(x: Array, axis: int, first: int, blocks: int, stride: int) -> Array:
+    padded = pad_axis(x, axis, -first, blocks * stride + first - x.shape[axis])
+    return padded.reshape(resized(x.shape, axis, blocks, stride))
+
+
+def _shifted(x: Array, period: Period, axis: int) -> Iterator[tuple[Array, Floats]]:
+    """For each shift in use, one input for each period, and its weights."""
+    span, count, _ = period.weight.shape
+    split = _in_blocks(x, axis, period.first, count + (span - 1) // period.stride, period.stride)
+    for shift, weight in enumerate(period.weight):
+        if weight.any():
+            block, offset = divmod(shift, period.stride)
+            part = lax.slice_in_dim(split, block, block + count, axis=axis)
+            yield lax.slice_in_dim(part, offset, offset + 1, axis=axis + 1), along(weight, x, axis)
+
+
+def _sum_then_shift(x: Array, period: Period, axis: int) -> Array:
+    """When shrinking, this loads each block's inputs together, and is twice as fast as shifting first."""
+    count, blocks = period.weight.shape[1], -(-x.shape[axis] // period.stride)
+    split = _in_blocks(x, axis, 0, blocks, period.stride)
+    products: dict[int, list[Array]] = {}
+    for shift, weight in enumerate(period.weight, period.first):
+        if weight.any():
+            block, offset = divmod(shift, period.stride)
+            by_input = along(weight.take(np.arange(blocks) - block, axis=0, mode="clip"), x, axis)
+            values = lax.slice_in_dim(split, offset, offset + 1, axis=axis + 1)
+            products.setdefault(block, []).append(weighted(values, by_input))
+    return total(pad_axis(total(parts), axis, -b, count - blocks + b) for b, parts in products.items())

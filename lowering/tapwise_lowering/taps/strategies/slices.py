@@ -1,14 +1,13 @@
 """Whole slices, for a table of a few long diagonals: pads and their transposes."""
 
-import operator
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tapwise_lowering.taps.arrays import pad_axis, resized
+from tapwise_lowering.taps.arrays import pad_axis, resized, total
 from tapwise_lowering.taps.table import Table
 
 MAX_SEGMENTS = 8
@@ -51,8 +50,9 @@ def segments_of(table: Table) -> tuple[Segment, ...] | None:
     return tuple(segments)
 
 
-def fits(table: Table) -> bool:
-    return bool(segments_of(table))
+def terms(table: Table) -> int | None:
+    segments = segments_of(table)
+    return None if not segments else 1 if table.copies else len(segments)
 
 
 def apply(x: Array, table: Table, axis: int) -> Array:
@@ -61,4 +61,4 @@ def apply(x: Array, table: Table, axis: int) -> Array:
     if table.copies:
         return lax.concatenate([segment.read(x, axis) for segment in segments], axis)
     parts = (pad_axis(s.read(x, axis), axis, s.row, table.out_size - s.row - s.length) for s in segments)
-    return reduce(operator.add, parts)
+    return total(parts)

@@ -1,0 +1,70 @@
+"""Keeps sizes dynamic in the few ops of the family for which PyTorch's own tracing fixes them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from tapwise_lowering.rules.aten.resize_and_pad import TAP_OPS
+
+
+@cache
+def register_backward_shapes() -> None:
+    """Most upsample backward ops have a shape function in C++ only, which takes no symbolic size."""
+
+    def shape_only(grad: torch.Tensor, output_size: Any, input_size: Any, *_: Any, **__: Any) -> torch.Tensor:
+        return grad.new_empty(input_size)
+
+    for name in TAP_OPS:
+        packet = getattr(torch.ops.aten, name.split(".")[1], None)
+        if packet is not None and "upsample" in name and "_backward" in name:
+            meta = torch._C.DispatchKey.Meta
+            if meta not in packet.default.py_kernels:
+                packet.default.py_impl(meta)(shape_only)
+
+
+def _average_1d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    size = output_size[0] if isinstance(output_size, Sequence) else output_size
+    return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, size)).squeeze(-2)
+
+
+def _interpolate(input: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options.get("mode") != "area" or input.ndim != 3:
+        return F.interpolate(input, **options)  # type: ignore[no-any-return]
+    for name in ("size", "scale_factor"):
+        if (value := options.get(name)) is not None:
+            options[name] = (1, *value) if isinstance(value, Sequence) else (1, value)
+    return F.interpolate(input.unsqueeze(-2), **options).squeeze(-2)  # type: ignore[no-any-return]
+
+
+def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool | None = None) -> torch.Tensor:
+    if not any(isinstance(length, torch.SymInt) for length in size[2:]):
+        return F.affine_grid(theta, list(size), align_corners)
+    rank = len(size) - 2
+    rows = theta.to(torch.promote_types(theta.dtype, torch.float32))[(slice(None), *[None] * rank)]
+    grid = rows[..., rank]
+    for column in range(rank):
+        count = size[-1 - column]
+        steps = torch.arange(count).to(rows.dtype) * 2 - (count - 1)
+        base = steps / (torch.sym_max(count - 1, 1) if align_corners else count)
+        grid = grid + base[(slice(None), *[None] * (column + 1))] * rows[..., column]
+    return grid.to(theta.dtype)
+
+
+_REWRITES: dict[Any, Callable[..., torch.Tensor]] = {
+    F.adaptive_avg_pool1d: _average_1d,
+    F.interpolate: _interpolate,
+    F.affine_grid: _affine_grid,
+}
+
+
+class DynamicSizes(TorchFunctionMode):
+    """Traces those ops as equal ones. Verification compares the result with the model as written."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        return _REWRITES.get(func, func)(*args, **(kwargs or {}))
