@@ -39,7 +39,9 @@ Directions = dict[str, Timed]
 
 def _in_jax(setup: Setup, function: Callable[[Any], Any]) -> Directions:
     last, device = setup.channels_last, jax.devices(setup.device)[0]
-    x, grad = (jax.device_put(np.moveaxis(a, 1, -1).copy() if last else a, device) for a in (setup.x, setup.grad))
+    x, grad = (
+        jax.device_put(np.moveaxis(a, 1, -1).copy() if last else a, device) for a in (setup.x, setup.grad)
+    )
     forward = jax.jit(function).lower(x).compile()
     backward = jax.jit(lambda x, grad: jax.vjp(function, x)[1](grad)[0]).lower(x, grad).compile()
 
@@ -74,7 +76,9 @@ def plain_jax(setup: Setup) -> Directions:
 def _in_torch(setup: Setup, function: Callable[[torch.Tensor], torch.Tensor]) -> Directions:
     last = torch.channels_last if setup.x.ndim == 4 else torch.channels_last_3d
     layout = last if setup.channels_last else torch.contiguous_format
-    x, grad = (torch.tensor(a, device=setup.device).contiguous(memory_format=layout) for a in (setup.x, setup.grad))
+    x, grad = (
+        torch.tensor(a, device=setup.device).contiguous(memory_format=layout) for a in (setup.x, setup.grad)
+    )
     leaf = x.clone().requires_grad_()
     y = function(leaf)
     return {
@@ -112,7 +116,10 @@ def onnx_runtime(setup: Setup) -> Directions:
     arguments, helper = setup.case.arguments, onnx.helper
     if setup.case.op == "pad":
         mode = {"reflect": "reflect", "replicate": "edge"}[arguments["mode"]]
-        node, values = helper.make_node("Pad", ["x", "n"], ["y"], mode=mode), [0, 0, *arguments["pad"][::2]] * 2
+        node, values = (
+            helper.make_node("Pad", ["x", "n"], ["y"], mode=mode),
+            [0, 0, *arguments["pad"][::2]] * 2,
+        )
     else:
         attributes: dict[str, Any] = {"mode": "cubic" if arguments["mode"] == "bicubic" else "linear"}
         if arguments["mode"] == "nearest":
@@ -121,13 +128,21 @@ def onnx_runtime(setup: Setup) -> Directions:
             attributes["coordinate_transformation_mode"] = "align_corners"
         if arguments.get("antialias"):
             attributes |= {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
-        node, values = helper.make_node("Resize", ["x", "", "", "n"], ["y"], **attributes), list(setup.grad.shape)
-    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, a.shape) for n, a in (("x", setup.x), ("y", setup.grad)))
+        node, values = (
+            helper.make_node("Resize", ["x", "", "", "n"], ["y"], **attributes),
+            list(setup.grad.shape),
+        )
+    x, y = (
+        helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, a.shape)
+        for n, a in (("x", setup.x), ("y", setup.grad))
+    )
     graph = helper.make_graph([node], "case", [x], [y], [onnx.numpy_helper.from_array(np.array(values), "n")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
     return {"forward": Timed(lambda: session.run(None, {"x": setup.x})[0], np.asarray)}
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -19,7 +20,7 @@ from benchmarks.cases import CASES, Case
 from benchmarks.contenders import PEERS, Array, Setup, Timed
 from tapwise_export.allocator import keep_freed_memory
 
-ROUNDS = 3
+ROUNDS = 5
 SECONDS_A_ROUND = 0.06
 PAUSE = 0.05
 """PyTorch's and ONNX Runtime's threads spin after a call, and would slow the next contender."""
@@ -53,8 +54,18 @@ def median_milliseconds(timed: Timed) -> float:
     return statistics.median(times) * 1e3
 
 
+def runs(timed: Timed, label: str) -> bool:
+    """Warm a contender up. torch.compile fails a stride check of its own on some channels-last pads."""
+    try:
+        timed.call()
+    except AssertionError as error:
+        print(f"{label} fails, and is left out: {str(error)[:80]}", file=sys.stderr)
+        return False
+    return True
+
+
 def transposed_forward(case: Case, grad: Array) -> Array:
-    """The gradient, from the matrices of PyTorch's forward pass. Its backward rounds coordinates otherwise."""
+    """The gradient, from the matrices of PyTorch's forward pass. Its backward rounds otherwise."""
     rank, result = len(case.shape) - 2, grad.astype(np.float64)
     for axis in range(2, 2 + rank):
         size = case.shape[axis]
@@ -75,22 +86,32 @@ def measure(case: Case, device: str, peers: Sequence[str]) -> Iterator[Row]:
     expected = {"forward": y, "backward": transposed_forward(case, grad)}
     for layout in ("contiguous", "channels-last"):
         setup = Setup(case, x, grad, layout == "channels-last", device)
-        makers = {"Tapwise": contenders.tapwise, **{name: PEERS[name] for name in peers}, "copy": contenders.copy}
+        makers = {
+            "Tapwise": contenders.tapwise,
+            **{name: PEERS[name] for name in peers},
+            "copy": contenders.copy,
+        }
         ready = {name: make(setup) for name, make in makers.items()}
         for direction, wanted in expected.items():
             field = {name: both[direction] for name, both in ready.items() if direction in both}
-            results = {name: timed.to_numpy(timed.call()) for name, timed in field.items()}
-            error = np.abs(results["Tapwise"] - wanted).max() / max(1, np.abs(wanted).max())
+            ours = field["Tapwise"]
+            error = np.abs(ours.to_numpy(ours.call()) - wanted).max() / max(1, np.abs(wanted).max())
             if not error <= TOLERANCE:
                 raise SystemExit(f"{case.name}, {layout}, {direction}: Tapwise is {error:.1e} from PyTorch")
-            del results
-            rounds = [{name: median_milliseconds(timed) for name, timed in field.items()} for _ in range(ROUNDS)]
-            yield Row(case.name, case.op, layout, direction, {name: min(r[name] for r in rounds) for name in field})
+            field = {name: timed for name, timed in field.items() if runs(timed, f"{name} on {case.name}")}
+            rounds = [
+                {name: median_milliseconds(timed) for name, timed in field.items()} for _ in range(ROUNDS)
+            ]
+            yield Row(
+                case.name, case.op, layout, direction, {name: min(r[name] for r in rounds) for name in field}
+            )
 
 
 def summarise(rows: Sequence[Row]) -> Iterator[str]:
     for direction in DIRECTIONS:
-        resizes = [r for r in rows if (r.op, r.layout, r.direction) == ("interpolate", "contiguous", direction)]
+        resizes = [
+            r for r in rows if (r.op, r.layout, r.direction) == ("interpolate", "contiguous", direction)
+        ]
         if resizes:
             mean = statistics.geometric_mean(row.speedup("PyTorch") for row in resizes)
             yield f"Resizes, {direction}, against contiguous PyTorch: {mean:.2f}×"
@@ -101,6 +122,10 @@ def summarise(rows: Sequence[Row]) -> Iterator[str]:
     for row in sorted(rows, key=lambda row: row.speedup(row.best_peer)):
         if (ratio := row.speedup(row.best_peer)) < 0.9:
             yield f"Below 0.9×: {row.case}, {row.layout}, {row.direction}: {ratio:.2f}× {row.best_peer}"
+
+
+def print_cells(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -116,14 +141,14 @@ def main() -> None:
     columns = ["Tapwise", *peers, "copy"]
     print(f"{jax.devices(options.device)[0].device_kind}, {torch.get_num_threads()} threads, ", end="")
     print(f"torch {torch.__version__}, jax {jax.__version__}. Milliseconds.\n")
-    print(f"| Case | Layout | Direction | {' | '.join(columns)} | × fastest peer |\n{'|---' * (len(columns) + 4)}|")
+    print_cells("Case", "Layout", "Direction", *columns, "× fastest peer")
+    print_cells(*["---"] * (len(columns) + 4))
     rows = []
-    for case in CASES:
-        if options.case is None or case.name in options.case:
-            for row in measure(case, options.device, peers):
-                rows.append(row)
-                times = " | ".join(f"{row.milliseconds[c]:.2f}" if c in row.milliseconds else "" for c in columns)
-                print(f"| {row.case} | {row.layout} | {row.direction} | {times} | {row.speedup(row.best_peer):.2f} |", flush=True)
+    for case in (case for case in CASES if options.case is None or case.name in options.case):
+        for row in measure(case, options.device, peers):
+            rows.append(row)
+            times = (f"{row.milliseconds[c]:.2f}" if c in row.milliseconds else "" for c in columns)
+            print_cells(row.case, row.layout, row.direction, *times, f"{row.speedup(row.best_peer):.2f}")
     print("", *summarise(rows), sep="\n")
     if options.json:
         options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))

@@ -11,6 +11,7 @@ import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,6 +22,7 @@ from tapwise_export.allocator import keep_freed_memory
 from tapwise_lowering import ops
 from tapwise_lowering.dtypes import FLOAT32
 from tapwise_lowering.taps import chooser, lower
+from tapwise_lowering.taps.strategies import matrix
 
 Measure = Callable[[Any, tuple[int, ...]], float]
 """Milliseconds for a jitted function on an input of a shape."""
@@ -44,15 +46,19 @@ def tpu_estimator() -> Measure:
     sharding = jax.sharding.SingleDeviceSharding(topologies.get_topology_desc("v5e:2x2", "tpu").devices[0])
 
     def estimate(function: Any, shape: tuple[int, ...]) -> float:
-        compiled = function.lower(jax.ShapeDtypeStruct(shape, FLOAT32, sharding=sharding)).compile()
-        return float(compiled.cost_analysis()["optimal_seconds"]) * 1e3
+        # The estimate would count a product's NaN guard, which does not run for finite inputs.
+        with mock.patch.object(matrix, "redo_if", lambda spoiled, y, compute: y):
+            lowered = function.lower(jax.ShapeDtypeStruct(shape, FLOAT32, sharding=sharding))
+        return float(lowered.compile().cost_analysis()["optimal_seconds"]) * 1e3
 
     return estimate
 
 
 def problems(case: Case, channels_last: bool) -> Iterator[tuple[str, tuple[int, ...], chooser.Tables]]:
     shape = (case.shape[0], *case.shape[2:], case.shape[1]) if channels_last else case.shape
-    traced = jax.make_jaxpr(partial(case.call, ops, channels_last=channels_last))(jax.ShapeDtypeStruct(shape, FLOAT32))
+    traced = jax.make_jaxpr(partial(case.call, ops, channels_last=channels_last))(
+        jax.ShapeDtypeStruct(shape, FLOAT32)
+    )
     passes = traced.eqns[-1].params["passes"]
     yield "forward", shape, lower.tables_of(len(shape), passes, False)
     yield "backward", lower.result_shape(shape, passes, False), lower.tables_of(len(shape), passes, True)
@@ -71,11 +77,16 @@ def main() -> None:
     for case in (case for case in CASES if options.case is None or case.name in options.case):
         for direction, shape, tables in problems(case, options.channels_last):
             plans = chooser.ranked(shape, FLOAT32, tables, options.platform)[: options.plans]
-            times = [measure(jax.jit(partial(lower.run, plan=p, platform=options.platform)), shape) for p in plans]
+            times = [
+                measure(jax.jit(partial(lower.run, plan=p, platform=options.platform)), shape) for p in plans
+            ]
             regrets.append(times[0] / min(times))
-            results = (f"{time:.3f} ms {chooser.describe(plan)}" for time, plan in zip(times, plans, strict=True))
+            results = (
+                f"{time:.3f} ms {chooser.describe(plan)}" for time, plan in zip(times, plans, strict=True)
+            )
             print(f"{case.name}, {direction}", *results, sep=" | ", flush=True)
-    print(f"The chosen plan, which is the first, takes {statistics.geometric_mean(regrets):.2f}× the best one's time.")
+    regret = statistics.geometric_mean(regrets)
+    print(f"The chosen plan, which is the first, takes {regret:.2f}× the best one's time.")
 
 
 if __name__ == "__main__":

@@ -147,7 +147,14 @@ def interpolate(
     return _apply(array, passes, channels_last)
 
 
-def pad(input: ArrayLike, pad: Sequence[Size], mode: str = "constant", value: float | None = None, *, channels_last: bool = False) -> Array:
+def pad(
+    input: ArrayLike,
+    pad: Sequence[Size],
+    mode: str = "constant",
+    value: float | None = None,
+    *,
+    channels_last: bool = False,
+) -> Array:
     """Pad the last axes: `pad` is (before, after) for the last, then for the one before it.
 
     With `channels_last`, the input is [N, ..., C] and the amounts start at the axis before C.

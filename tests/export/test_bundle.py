@@ -311,5 +311,6 @@ def test_wrong_inputs_say_what_was_expected(unet):
 
 
 def test_serving_imports_no_torch(unet):
-    code = "import sys, tapwise_server.process as p; p.Server([sys.argv[1]], port=0); print('torch' in sys.modules)"
+    code = "import sys, tapwise_server.process as p; p.Server(sys.argv[1:], port=0); "
+    code += "print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, unet[1].path], text=True).strip() == "False"

@@ -230,6 +230,16 @@ def test_grids(export, rank, dtype):
             assert_matches(actual, to_numpy(wanted).astype(dtype), 2**-7 if half else None)
 
 
+def test_a_warp(export):
+    def function(x, y):
+        return F.grid_sample(x, y, align_corners=False), F.grid_sample(x, y, "bicubic", "reflection", True)
+
+    values = {"x": noise(2, 2, 5, 6), "y": noise(2, 4, 3, 2, seed=1)}
+    for outputs in forms(export(Call2(function), *values.values()), values):
+        for actual, wanted in zip(outputs.values(), function(*map(to_torch, values.values())), strict=True):
+            assert_matches(actual, to_numpy(wanted))
+
+
 def test_affine_grid_and_pixel_shuffles(export):
     def function(x, y):
         grids = [F.affine_grid(y, x.shape, align_corners=align) for align in (False, True)]

@@ -28,7 +28,11 @@ def counterpart(name):
     return getattr(ops, name, None) or RULES[f"aten.{name}.default"].lower
 
 
-@pytest.mark.parametrize("entry", op_db.ENTRIES)
+# grid_sample's entry has the same modes as these two, which take a minute more.
+SLOW = {entry: [pytest.mark.conformance] for entry in ("grid_sampler_2d:", "grid_sampler_3d:")}
+
+
+@pytest.mark.parametrize("entry", [pytest.param(entry, marks=SLOW.get(entry, [])) for entry in op_db.ENTRIES])
 def test_op_db(entry):
     theirs, samples = op_db.samples(entry)
     if theirs is None:

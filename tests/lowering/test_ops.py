@@ -242,8 +242,12 @@ def test_lanczos_photo_downscale():
 
 @RANKS
 def test_channels_last(rank):
-    cases, _ = all_cases(rank, lambda name: name != "max_pool" and not name.endswith(("_size", "_recomputed")))
-    last = SimpleNamespace(**{op: partial(getattr(ops, op), channels_last=True) for op in ("interpolate", "pad")})
+    cases, _ = all_cases(
+        rank, lambda name: name != "max_pool" and not name.endswith(("_size", "_recomputed"))
+    )
+    last = SimpleNamespace(
+        **{op: partial(getattr(ops, op), channels_last=True) for op in ("interpolate", "pad")}
+    )
     x = noise(*family.SHAPES[rank])
     outputs = jax.jit(lambda x: {name: case(last, x) for name, case in cases.items()})(np.moveaxis(x, 1, -1))
     for name, y in outputs.items():

@@ -49,6 +49,6 @@ def total(terms: Iterable[Array]) -> Array:
 
 def add_runs(y: Array, x: Array, runs: Iterable[Run], axis: int) -> Array:
     for row, start, stop in runs:
-        part = lax.dynamic_slice_in_dim(x, start, stop - start, axis, allow_negative_indices=False)
+        part = pad_axis(x, axis, -start, stop - x.shape[axis])  # a crop, whose bounds JAX need not prove
         y = y + pad_axis(part.sum(axis, keepdims=True), axis, row, y.shape[axis] - 1 - row)
     return y

@@ -62,7 +62,9 @@ def _plans(tables: Tables, dtype: DType, costs: Costs) -> Iterator[Plan]:
     ]
     for order in itertools.permutations(options):
         for plan in itertools.product(*order):
-            if not (plan and plan[0].fused) and all(len(steps) == 1 or _can_fuse(steps) for steps in loops(plan)):
+            if not (plan and plan[0].fused) and all(
+                len(steps) == 1 or _can_fuse(steps) for steps in loops(plan)
+            ):
                 yield plan
 
 

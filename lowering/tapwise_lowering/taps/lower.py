@@ -44,7 +44,9 @@ def lower(x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str) 
             x = _fixed_point(_stored(x, platform) if number else x, one, platform)
         return x
     copies = not transposed and all(axis_map.copies for _, axis_map in passes)
-    y = _best(x if copies else x.astype(accumulator(x.dtype)), tables_of(x.ndim, passes, transposed), platform)
+    y = _best(
+        x if copies else x.astype(accumulator(x.dtype)), tables_of(x.ndim, passes, transposed), platform
+    )
     for axis, axis_map in passes:
         if not axis_map.is_concrete:
             y = symbolic.apply(y, axis_map, axis % x.ndim, transposed)
@@ -81,7 +83,9 @@ def _stored(x: Array, platform: str) -> Array:
     # On the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a loop that
     # never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
     never = lax.optimization_barrier(jnp.array(False))
-    _, result = lax.while_loop(lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x))
+    _, result = lax.while_loop(
+        lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x)
+    )
     return result
 
 
@@ -93,6 +97,10 @@ def _fixed_point(x: Array, one: Pass, platform: str) -> Array:
         tables = tables_of(x.ndim, [one], False)
         if not any((table.weight * 2**15 % 1).any() for _, table in tables):
             # 9 whole bits and 15 of fraction: float32 holds every partial sum exactly.
-            return jnp.clip(jnp.floor(_best(x.astype(FLOAT32), tables, platform) + 0.5), 0, 255).astype(x.dtype)
-        total = _best(x.astype(np.int32), [(a, replace(t, weight=t.weight * unit)) for a, t in tables], platform)
+            return jnp.clip(jnp.floor(_best(x.astype(FLOAT32), tables, platform) + 0.5), 0, 255).astype(
+                x.dtype
+            )
+        total = _best(
+            x.astype(np.int32), [(a, replace(t, weight=t.weight * unit)) for a, t in tables], platform
+        )
     return jnp.clip((total + unit // 2) >> FRACTION_BITS, 0, 255).astype(x.dtype)

@@ -65,6 +65,10 @@ class DynamicSizes(TorchFunctionMode):
     """Traces those ops as equal ones. Verification compares the result with the model as written."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         return _REWRITES.get(func, func)(*args, **(kwargs or {}))

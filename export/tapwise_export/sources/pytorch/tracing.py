@@ -52,8 +52,12 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
             cause = cause.replace(f"L['tensors'][{position}]", spec.name).replace(
                 f"tensors[{position}]", spec.name
             )
-        if fixed := re.search(r"marked (\w+)\.size\(\)\[(\d+)\] as dynamic but .*? constant \((\d+)\)", cause):
-            cause = f"axis {fixed[2]} of input {fixed[1]!r} cannot be dynamic, since the model needs it to be {fixed[3]}"
+        if fixed := re.search(
+            r"marked (\w+)\.size\(\)\[(\d+)\] as dynamic but .*? constant \((\d+)\)", cause
+        ):
+            cause = (
+                f"axis {fixed[2]} of input {fixed[1]!r} cannot be dynamic: the model fixes it at {fixed[3]}"
+            )
         raise ExportError(f"torch.export could not capture the model: {cause}") from error
 
 

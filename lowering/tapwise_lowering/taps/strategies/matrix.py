@@ -1,5 +1,6 @@
 """A product with the table as a matrix: dense if it is small, and otherwise in blocks along its band."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -59,13 +60,20 @@ def apply(x: Array, table: Table, axis: int) -> Array:
         numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (axis,))
         starts, window = band.starts.astype(np.int32)[:, None], resized(x.shape, axis, band.inputs)
         windows = lax.gather(x, starts, numbers, window, mode="promise_in_bounds")
-        product = lax.dot_general(windows, blocks, (((axis + 1,), (1,)), ((0,), (0,))), precision=lax.Precision.HIGHEST)
-        y = jnp.moveaxis(product, (0, -1), (axis, axis + 1)).reshape(resized(x.shape, axis, len(blocks) * BLOCK))
+        product = lax.dot_general(
+            windows, blocks, (((axis + 1,), (1,)), ((0,), (0,))), precision=lax.Precision.HIGHEST
+        )
+        y = jnp.moveaxis(product, (0, -1), (axis, axis + 1)).reshape(
+            resized(x.shape, axis, len(blocks) * BLOCK)
+        )
         y = lax.slice_in_dim(y, 0, table.out_size, axis=axis)
     # The matrix's zeros spread a NaN or inf over a whole block, so one output of each tells of any.
-    spoiled = ~jnp.isfinite(product[..., 0]).all()
+    return redo_if(~jnp.isfinite(product[..., 0]).all(), y, lambda: gather.apply(x, table, axis))
+
+
+def redo_if(spoiled: Array, y: Array, compute: Callable[[], Array]) -> Array:
     # A loop of no turn or one, since a conditional would copy the result that it passes through.
     redone: tuple[Array, Array] = lax.while_loop(
-        lambda state: state[0], lambda _: (jnp.array(False), gather.apply(x, table, axis)), (spoiled, y)
+        lambda state: state[0], lambda _: (jnp.array(False), compute()), (spoiled, y)
     )
     return redone[1]
