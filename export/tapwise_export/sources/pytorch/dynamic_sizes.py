@@ -33,11 +33,11 @@ def _average_1d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
 
 def _interpolate(input: torch.Tensor, **options: Any) -> torch.Tensor:
     if options.get("mode") != "area" or input.ndim != 3:
-        return F.interpolate(input, **options)  # type: ignore[no-any-return]
+        return F.interpolate(input, **options)
     for name in ("size", "scale_factor"):
         if (value := options.get(name)) is not None:
             options[name] = (1, *value) if isinstance(value, Sequence) else (1, value)
-    return F.interpolate(input.unsqueeze(-2), **options).squeeze(-2)  # type: ignore[no-any-return]
+    return F.interpolate(input.unsqueeze(-2), **options).squeeze(-2)
 
 
 def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool | None = None) -> torch.Tensor:
@@ -71,4 +71,5 @@ class DynamicSizes(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        return _REWRITES.get(func, func)(*args, **(kwargs or {}))
+        rewritten: Callable[..., Any] = _REWRITES.get(func, func)
+        return rewritten(*args, **(kwargs or {}))
