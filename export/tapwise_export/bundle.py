@@ -1,6 +1,7 @@
 """A bundle: the folder that export writes, opened for running."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
@@ -10,10 +11,11 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError
 
 from tapwise_export import stablehlo, storage
-from tapwise_export.compiler import Compiler
+from tapwise_export.archive import MANIFEST, is_inside
+from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import BundleError
-from tapwise_export.manifest import FORMAT_VERSION, GRAPH, MANIFEST, SAMPLE, WEIGHTS, Manifest
-from tapwise_export.program import Gradients, Program
+from tapwise_export.manifest import FORMAT_VERSION, GRAPH, SAMPLE, SKETCH, WEIGHTS, Manifest
+from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.runner import Runner
 from tapwise_export.storage import Arrays
 from tapwise_lowering import signature
@@ -24,9 +26,12 @@ T = TypeVar("T")
 
 
 class Bundle:
-    """An exported model. Opening one checks every file against the manifest, and runs no code from it."""
+    """An exported model. Opening one checks every file against the manifest, and runs no code from it.
 
-    def __init__(self, path: str | PathLike[str], compiler: Compiler | None = None) -> None:
+    Its tensors are read when they are first needed.
+    """
+
+    def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         if not (self.path / MANIFEST).is_file():
             found = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
@@ -34,27 +39,41 @@ class Bundle:
         self.manifest: Manifest = self._read(MANIFEST, _read_manifest)
         self._check_files()
         self.graph: Graph = self._read(GRAPH, _read_graph)
-        self.weights: Arrays = self._read(WEIGHTS, storage.read_tensors)
-        self._runner = Runner(self.graph, self.manifest.weights, self.weights, compiler)
+        self.sample_sizes: dict[str, int] = self._read(SAMPLE, self._check_sample)
+        """The size of each dynamic axis in the sample."""
+        self._read(WEIGHTS, self._check_weights)
+        self._lock = threading.Lock()
+        self._runner: Runner | None = None
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
 
+    @cached_property
+    def weights(self) -> Arrays:
+        return self._read(WEIGHTS, storage.read_tensors)
+
+    @property
+    def runner(self) -> Runner:
+        with self._lock:
+            if self._runner is None:
+                self._runner = Runner(self.graph, self.manifest.weights, self.weights)
+            return self._runner
+
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """The model's outputs, by name. The first call at a shape compiles."""
-        return self._runner.run(inputs)
+        return self.runner.run(inputs)
 
     def backward(
         self, inputs: Mapping[str, Any], grads: Mapping[str, Any], wrt: Sequence[str] | None = None
     ) -> Arrays:
         """From gradients of some outputs, those of the float inputs and the parameters, or of `wrt`."""
-        return self._runner.backward(inputs, grads, wrt)
+        return self.runner.backward(inputs, grads, wrt)
 
     def stablehlo(
         self, platform: str = "cpu", direction: str = "forward", shapes: signature.Shapes | None = None
     ) -> str:
         """MLIR text: the stored module or, given each input's shape, one lowered for those."""
-        signature.check_names("platform", [platform], stablehlo.PLATFORMS, complete=False)
+        signature.check_names("platform", [platform], PLATFORMS, complete=False)
         signature.check_names("direction", [direction], stablehlo.DIRECTIONS, complete=False)
         if shapes is None:
             for file in self.manifest.stablehlo:
@@ -96,6 +115,12 @@ class Bundle:
         """What the source gave for `sample_inputs`."""
         return {spec.name: self._sample[f"output.{spec.name}"] for spec in self.graph.outputs}
 
+    @property
+    def sample_gradients(self) -> tuple[Arrays, Arrays]:
+        """Gradients of the outputs, and a sketch of those that they give. Empty if none were verified."""
+        grads = {name: array for name, array in self._sample.items() if name.startswith(GRAD)}
+        return grads, {n.removeprefix(SKETCH): a for n, a in self._sample.items() if n.startswith(SKETCH)}
+
     @cached_property
     def _sample(self) -> Arrays:
         return self._read(SAMPLE, storage.read_tensors)
@@ -103,8 +128,31 @@ class Bundle:
     def _read(self, name: str, read: Callable[[Path], T]) -> T:
         try:
             return read(self.path / name)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            SafetensorError,
+        ) as error:
             raise BundleError(f"{self.path / name} cannot be read: {type(error).__name__}: {error}") from None
+
+    def _check_sample(self, path: Path) -> dict[str, int]:
+        shapes = storage.read_shapes(path)
+        signature.check_names(
+            "tensor", [f"output.{s.name}" for s in self.graph.outputs], shapes, complete=False
+        )
+        return signature.bind(
+            self.graph, {spec.name: shapes[f"input.{spec.name}"] for spec in self.graph.inputs}
+        )
+
+    def _check_weights(self, path: Path) -> None:
+        shapes = storage.read_shapes(path)
+        for name in {*self.manifest.weights, *self.graph.weights.values()}:
+            if shapes.get(name) != self.manifest.weights[name].shape:
+                raise ValueError(f"{name!r} is missing, or has another shape than the manifest says")
 
     def _check_files(self) -> None:
         listed = self.manifest.files
@@ -112,7 +160,7 @@ class Bundle:
         if unlisted := sorted(needed.union(file.path for file in self.manifest.stablehlo) - listed.keys()):
             raise BundleError(f"{self.path / MANIFEST} has no hash for {', '.join(unlisted)}")
         for name, expected in listed.items():
-            if Path(name).is_absolute() or ".." in Path(name).parts:
+            if not is_inside(name):
                 raise BundleError(f"{self.path / MANIFEST} names {name!r}, which is outside the bundle")
             if not (self.path / name).is_file():
                 raise BundleError(f"{self.path / name} is missing. Copy or export the bundle again.")

@@ -13,6 +13,11 @@ from tapwise_lowering.dtypes import full_width
 Executable: TypeAlias = Callable[..., Sequence[Array]]
 """Takes a program's arguments on the compiler's device. Call it inside `full_width()`."""
 
+CPU_OPTIONS: dict[str, str | bool] = {
+    # YNNPACK for matrix products only: its convolutions are slower than Eigen's.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+
 
 class Compiler(Protocol):
     @property
@@ -39,13 +44,10 @@ class LocalCompiler:
 
 @cache
 def cpu_options() -> dict[str, str | bool]:
-    """Keep YNNPACK to matrix products: its convolutions are slower than Eigen's."""
-    options: dict[str, str | bool] = {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    }
+    """`CPU_OPTIONS`, if this XLA has them."""
     try:
         with jax.default_device(jax.devices("cpu")[0]):
-            jax.jit(lambda x: x).lower(0).compile(options)
+            jax.jit(lambda x: x).lower(0).compile(CPU_OPTIONS)
     except jax.errors.JaxRuntimeError:  # the option is experimental, and only a matter of speed
         return {}
-    return options
+    return CPU_OPTIONS

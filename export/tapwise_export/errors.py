@@ -1,4 +1,4 @@
-"""Errors of export and of bundles."""
+"""Errors of export, of bundles and of compiling."""
 
 from tapwise_lowering.errors import TapwiseError
 
@@ -13,6 +13,18 @@ class VerificationError(ExportError):
 
 class BundleError(TapwiseError):
     """A folder is not a whole bundle that this release can read."""
+
+
+class CompileError(TapwiseError):
+    """A model cannot be compiled for a target."""
+
+
+class BrokenExecutableError(TapwiseError):
+    """An executable fails to load or to run, or gives wrong results."""
+
+
+class TooLargeError(TapwiseError):
+    """Something is past a stated limit."""
 
 
 def summary(error: BaseException, lines: int = 3) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tapwise_export import sketch
 from tapwise_export.comparison import TOLERANCES, compare, relative_error
 from tapwise_export.errors import ExportError, VerificationError
-from tapwise_export.manifest import Check, Status
+from tapwise_export.manifest import SKETCH, Check, Status
 from tapwise_export.program import GRAD, Gradients
 from tapwise_export.runner import Runner
 from tapwise_export.sources import Source
@@ -22,15 +23,24 @@ def _noise(like: Arrays, names: Sequence[str]) -> Arrays:
     return {name: random.standard_normal(like[name].shape).astype(like[name].dtype) for name in names}
 
 
-def check_backward(verifier: Verifier, gradients: Gradients, form: Callable[[Arrays], Arrays]) -> Status:
-    """`form` takes the inputs and the `grad.` of each output."""
-    source, probe = verifier.source, verifier.sample
+def check_backward(
+    verifier: Verifier, gradients: Gradients, form: Callable[[Arrays], Arrays]
+) -> tuple[Status, Arrays]:
+    """`form` takes the inputs and the `grad.` of each output. Also returns what to add to the sample."""
+    probe = verifier.sample
     grads = _noise(probe.expected, gradients.of)
     try:
-        expected = source.gradients(probe.inputs, grads, gradients.wrt)
+        expected = verifier.source.gradients(probe.inputs, grads, gradients.wrt)
     except ExportError as error:
-        return Status("not run", str(error))
-    actual = form({**probe.inputs, **{GRAD + name: grad for name, grad in grads.items()}})
+        return Status("not run", str(error)), {}
+    incoming = {GRAD + name: grad for name, grad in grads.items()}
+    actual = form(probe.inputs | incoming)
+    status = _compare(verifier, gradients, actual, expected)
+    return status, incoming | {SKETCH + name: values for name, values in sketch.of(actual).items()}
+
+
+def _compare(verifier: Verifier, gradients: Gradients, actual: Arrays, expected: Arrays) -> Status:
+    source, probe = verifier.source, verifier.sample
     try:
         return Status(
             "verified",

@@ -8,12 +8,13 @@ from tapwise_lowering.graph import TensorSpec
 
 FORMAT_VERSION = 1
 
-MANIFEST = "manifest.json"
 GRAPH = "graph.json"
 TRAIN_GRAPH = "train-graph.json"
 WEIGHTS = "weights.safetensors"
 SAMPLE = "sample.safetensors"
 ONNX = "model.onnx"
+SKETCH = "sketch."
+"""The prefix, in the sample, of a few values of each verified gradient."""
 
 Role = Literal["parameter", "frozen", "buffer", "constant"]
 

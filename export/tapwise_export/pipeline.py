@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from tapwise_export import manifest as layout
 from tapwise_export import stablehlo, storage
+from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
+from tapwise_export.compiling.hardware import version_of
 from tapwise_export.errors import ExportError, summary
 from tapwise_export.gradient_check import check_backward
 from tapwise_export.manifest import Manifest, StableHloFile, Status
@@ -57,17 +58,17 @@ def export(
                 progress("Writing and checking the ONNX file")
                 statuses["onnx"], initializers = write_onnx(verifier, admitted, folder / layout.ONNX)
             files: list[StableHloFile] = []
+            sample = {f"input.{name}": array for name, array in verifier.sample.inputs.items()}
+            sample |= {f"output.{name}": array for name, array in verifier.sample.expected.items()}
             if "stablehlo" in formats:
                 progress("Writing and checking the StableHLO files")
-                files = _write_stablehlo(verifier, graph, folder, statuses)
+                files = _write_stablehlo(verifier, graph, folder, statuses, sample)
             else:
                 statuses["stablehlo"] = _NOT_ASKED
             progress("Capturing training mode")
             capture, train_graph, statuses["training"] = _add_training(verifier, folder)
             storage.write_json(folder / layout.GRAPH, graph.to_json())
             storage.write_tensors(folder / layout.WEIGHTS, capture.weights)
-            sample = {f"input.{name}": array for name, array in verifier.sample.inputs.items()}
-            sample |= {f"output.{name}": array for name, array in verifier.sample.expected.items()}
             storage.write_tensors(folder / layout.SAMPLE, sample)
             manifest = Manifest(
                 inputs=list(graph.inputs),
@@ -82,14 +83,14 @@ def export(
                 versions={**_versions(), **source.versions},
                 files=storage.digests(folder),
             )
-            storage.write_json(folder / layout.MANIFEST, manifest.to_json())
+            storage.write_json(folder / MANIFEST, manifest.to_json())
     except (OSError, SafetensorError) as error:
         raise ExportError(f"{path} could not be written: {summary(error)}") from error
     return Bundle(path)
 
 
 def _write_stablehlo(
-    verifier: Verifier, graph: Graph, folder: Path, statuses: dict[str, Status]
+    verifier: Verifier, graph: Graph, folder: Path, statuses: dict[str, Status], sample: storage.Arrays
 ) -> list[StableHloFile]:
     capture, sizes = verifier.capture, verifier.sample.sizes
     forward = stablehlo.lower_all(Program(graph, capture.roles), sizes)
@@ -99,9 +100,10 @@ def _write_stablehlo(
     gradients = Gradients.everything(graph, capture.roles)
     if gradients.of and gradients.wrt:
         backward = stablehlo.lower_all(Program(graph, capture.roles, gradients), sizes)
-        on_cpu["backward"] = check_backward(
+        on_cpu["backward"], reference = check_backward(
             verifier, gradients, lambda a: backward.run_on_cpu(capture.weights | a)
         )
+        sample |= reference
         files += backward.write(folder)
     else:
         statuses["stablehlo/backward"] = Status("absent", stablehlo.NO_GRADIENT)
@@ -131,10 +133,5 @@ def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None
 
 
 def _versions() -> dict[str, str]:
-    versions = {}
-    for name in ("tapwise", "jax", "jaxlib", "onnx", "onnxscript", "onnxruntime"):
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:  # run from a checkout, or under another distribution's name
-            versions[name] = "unknown"
-    return versions
+    names = ("tapwise", "jax", "jaxlib", "onnx", "onnxscript", "onnxruntime")
+    return {name: version_of(name) or "unknown" for name in names}

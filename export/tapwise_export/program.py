@@ -11,6 +11,7 @@ from tapwise_export.manifest import Weight
 from tapwise_lowering.dtypes import dtype_named, is_float
 from tapwise_lowering.graph import Graph, TensorSpec
 from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.precision import FULL, products_in
 from tapwise_lowering.signature import shape_at
 
 GRAD = "grad."
@@ -42,6 +43,11 @@ class Program:
     graph: Graph
     weights: Mapping[str, Weight]
     gradients: Gradients | None = None
+    precision: str = FULL
+
+    @property
+    def direction(self) -> str:
+        return "backward" if self.gradients else "forward"
 
     @property
     def weight_names(self) -> list[str]:
@@ -69,11 +75,10 @@ class Program:
     def jitted(self) -> Any:
         def main(*arrays: Array) -> Sequence[Array]:
             values = {spec.name: array for spec, array in zip(self.arguments, arrays, strict=True)}
-            return (
-                self._backward(values, self.gradients)
-                if self.gradients
-                else [*self._forward(values).values()]
-            )
+            with products_in(self.precision):
+                if self.gradients:
+                    return self._backward(values, self.gradients)
+                return [*self._forward(values).values()]
 
         return jax.jit(main, keep_unused=True)
 

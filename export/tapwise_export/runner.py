@@ -61,6 +61,10 @@ class Runner:
         gradients = Gradients(tuple(incoming), everything.wrt if wrt is None else tuple(dict.fromkeys(wrt)))
         return self.call({**arrays, **{GRAD + name: g for name, g in incoming.items()}}, sizes, gradients)
 
+    def prepare(self, sizes: Mapping[str, int]) -> None:
+        """Get the forward executable for sizes that pass the guards, ahead of the first call."""
+        self._executable(Program(self.graph, self._roles), sizes)
+
     def call(self, arrays: Arrays, sizes: Mapping[str, int], gradients: Gradients | None = None) -> Arrays:
         """Run with no check of the arrays or the guards."""
         program = Program(self.graph, self._roles, gradients)

@@ -11,6 +11,7 @@ from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
 
 from tapwise_export.compiler import cpu_options
+from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import summary
 from tapwise_export.manifest import StableHloFile
 from tapwise_export.program import GRAD, Program
@@ -19,7 +20,6 @@ from tapwise_export.symbolic_sizes import symbolic_sizes
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.signature import shape_at
 
-PLATFORMS = ("cpu", "cuda", "tpu")
 DIRECTIONS = ("forward", "backward")
 NO_GRADIENT = "no float output depends on a float input or a parameter"
 
@@ -43,7 +43,7 @@ class Modules:
             }
 
     def write(self, folder: Path) -> list[StableHloFile]:
-        direction, prefix = ("backward", GRAD) if self.program.gradients else ("forward", "")
+        direction, prefix = self.program.direction, GRAD if self.program.gradients else ""
         shapes = {
             spec.name: [size if isinstance(size, int) else str(size) for size in shape_at(spec, self.sizes)]
             for spec in self.program.graph.inputs

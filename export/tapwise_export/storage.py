@@ -15,8 +15,9 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from tapwise_export.archive import MANIFEST
 from tapwise_export.errors import ExportError
-from tapwise_export.manifest import MANIFEST
+from tapwise_lowering.errors import InputError
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
@@ -29,6 +30,12 @@ def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
 def read_tensors(path: Path) -> Arrays:
     with safetensors.safe_open(path, framework="np") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_shapes(path: Path) -> dict[str, list[int]]:
+    """From the header alone."""
+    with safetensors.safe_open(path, framework="np") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
 
 def write_json(path: Path, data: Any) -> None:
@@ -58,7 +65,7 @@ def _looks_like_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file() and (path / "graph.json").is_file()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -85,7 +92,7 @@ def atomic_folder(path: Path, force: bool) -> Iterator[Path]:
         new.mkdir()
         yield new
         for file in filter(Path.is_file, new.rglob("*")):
-            _sync(file)
+            sync(file)
         check_destination(path, force)
         old = new.with_name("old")
         try:
@@ -95,3 +102,17 @@ def atomic_folder(path: Path, force: bool) -> Iterator[Path]:
         finally:
             if old.exists() and not path.exists():
                 old.rename(path)
+
+
+def private_folder(path: Path) -> Path:
+    """The data folder. It holds native code that Tapwise loads, so a new one is for its owner alone."""
+    path = path.expanduser().resolve()
+    try:
+        if not path.is_dir():
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            (path / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise InputError(
+            f"cannot use {path} for data: {error.strerror}. Choose another --data-dir."
+        ) from None
+    return path

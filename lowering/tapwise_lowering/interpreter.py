@@ -47,7 +47,7 @@ def interpret(
         if rule.random and key is not None:
             key, kwargs["key"] = jax.random.split(key)
         try:
-            with jax.named_scope(node.module.split(" ")[0] or "model"):
+            with jax.named_scope(node.module.split(" ")[0] or "model"), jax.named_scope(node.name):
                 result = rule.lower(*resolve(node.args), **kwargs)
         except (InputError, UnsupportedError) as error:
             raise type(error)(f"{error} ({node.op} {node.origin()})") from error

@@ -4,8 +4,20 @@ from tapwise_lowering.errors import TapwiseError
 
 
 class NotFoundError(TapwiseError):
-    """No such model or version."""
+    """No such model, version, alias or job."""
 
 
-class TooLargeError(TapwiseError):
-    """A request is past a limit."""
+class ConflictError(TapwiseError):
+    """The request does not fit the present state of what it names."""
+
+
+class UnavailableError(TapwiseError):
+    """Something that the request needs is not there for now."""
+
+
+class StoreError(UnavailableError):
+    """The file store cannot be reached, or refuses."""
+
+
+class ServingError(TapwiseError):
+    """A model cannot be made ready, through no fault of the request."""

@@ -12,6 +12,7 @@ from tapwise import library
 from tapwise.demo.model import UNet
 from tapwise_export.comparison import compare
 from tapwise_server.process import Server
+from tapwise_server.settings import Settings
 
 
 def walk_through(say: Callable[[str], None]) -> None:
@@ -27,7 +28,9 @@ def walk_through(say: Callable[[str], None]) -> None:
             progress=lambda stage: say(f"  {stage}"),
         )
         say("Compiling it with XLA")
-        with Server([bundle.path], port=0).in_background() as url:
+        # Built without the environment, which may name a real database.
+        settings = Settings.model_construct(data_dir=Path(folder) / "data", port=0)
+        with Server(settings, [bundle.path]).in_background() as url:
             x = torch.randn(1, 3, 48, 80)
             say(f"Calling {url}/v2/models/unet/infer with a new shape, {list(x.shape)}")
             request = {

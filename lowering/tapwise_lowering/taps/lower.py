@@ -1,7 +1,7 @@
 """Turns the passes of one resize or pad into plain JAX, for one platform."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ from tapwise_lowering.taps.axis_map import Pass
 from tapwise_lowering.taps.fixed_point import FRACTION_BITS, FixedPoint
 from tapwise_lowering.taps.strategies import STRATEGIES
 from tapwise_lowering.taps.table import table_of
+
+Listener = Callable[[chooser.Plan], None]
+"""Is told each plan as it is chosen."""
 
 _TYPICAL_SIZE = 8
 """What the chooser takes a symbolic batch or channel count to be."""
@@ -35,17 +38,22 @@ def tables_of(rank: int, passes: Sequence[Pass], transposed: bool) -> chooser.Ta
     return sorted((entry for entry in tables if not entry[1].is_identity), key=lambda entry: entry[0])
 
 
-def lower(x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str) -> Array:
+def lower(
+    x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str, chosen: Listener = lambda plan: None
+) -> Array:
     shape = result_shape(x.shape, passes, transposed)
     if 0 in shape or 0 in x.shape:
         return jnp.zeros(shape, x.dtype)
     if isinstance(passes[0].map, FixedPoint):
         for number, one in enumerate(passes):
-            x = _fixed_point(_stored(x, platform) if number else x, one, platform)
+            x = _fixed_point(_stored(x, platform) if number else x, one, platform, chosen)
         return x
     copies = not transposed and all(axis_map.copies for _, axis_map in passes)
     y = _best(
-        x if copies else x.astype(accumulator(x.dtype)), tables_of(x.ndim, passes, transposed), platform
+        x if copies else x.astype(accumulator(x.dtype)),
+        tables_of(x.ndim, passes, transposed),
+        platform,
+        chosen,
     )
     for axis, axis_map in passes:
         if not axis_map.is_concrete:
@@ -53,9 +61,11 @@ def lower(x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str) 
     return y.astype(x.dtype)
 
 
-def _best(x: Array, tables: chooser.Tables, platform: str) -> Array:
+def _best(x: Array, tables: chooser.Tables, platform: str, chosen: Listener) -> Array:
     shape = [_TYPICAL_SIZE if is_symbolic(size) else size for size in x.shape]
-    return run(x, chooser.ranked(shape, x.dtype, tables, platform)[0], platform)
+    plan = chooser.ranked(shape, x.dtype, tables, platform)[0]
+    chosen(plan)
+    return run(x, plan, platform)
 
 
 def run(x: Array, plan: Sequence[chooser.Step], platform: str) -> Array:
@@ -89,7 +99,7 @@ def _stored(x: Array, platform: str) -> Array:
     return result
 
 
-def _fixed_point(x: Array, one: Pass, platform: str) -> Array:
+def _fixed_point(x: Array, one: Pass, platform: str, chosen: Listener) -> Array:
     unit = 1 << FRACTION_BITS
     if not one.map.is_concrete:
         total = symbolic.apply(x.astype(np.int32), one.map, one.axis % x.ndim, False, unit)
@@ -97,10 +107,8 @@ def _fixed_point(x: Array, one: Pass, platform: str) -> Array:
         tables = tables_of(x.ndim, [one], False)
         if not any((table.weight * 2**15 % 1).any() for _, table in tables):
             # 9 whole bits and 15 of fraction: float32 holds every partial sum exactly.
-            return jnp.clip(jnp.floor(_best(x.astype(FLOAT32), tables, platform) + 0.5), 0, 255).astype(
-                x.dtype
-            )
-        total = _best(
-            x.astype(np.int32), [(a, replace(t, weight=t.weight * unit)) for a, t in tables], platform
-        )
+            exact = _best(x.astype(FLOAT32), tables, platform, chosen)
+            return jnp.clip(jnp.floor(exact + 0.5), 0, 255).astype(x.dtype)
+        whole = [(axis, replace(table, weight=table.weight * unit)) for axis, table in tables]
+        total = _best(x.astype(np.int32), whole, platform, chosen)
     return jnp.clip((total + unit // 2) >> FRACTION_BITS, 0, 255).astype(x.dtype)

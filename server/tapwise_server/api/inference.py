@@ -5,17 +5,24 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
 
 from tapwise_server.api import body, messages
-from tapwise_server.serving.models import Model, Models
+from tapwise_server.errors import UnavailableError
+from tapwise_server.services import Services
+from tapwise_server.serving.models import Models
+from tapwise_server.store.versions import Version
+
+_READY_SECONDS = 2
+"""Enough to load a small model whose executables are there."""
 
 
-def routes(models: Models, max_body: int) -> APIRouter:
-    router = APIRouter(prefix="/v2")
+def routes(services: Services, models: Models) -> APIRouter:
+    router, max_body = APIRouter(prefix="/v2"), services.settings.max_body_mb << 20
     about = {"name": "tapwise", "version": metadata.version("tapwise"), "extensions": ["binary_tensor_data"]}
 
-    def model_of(request: Request) -> Model:
-        return models.get(request.path_params["name"], request.path_params.get("version"))
+    def version_of(request: Request) -> Version:
+        return models.resolve(request.path_params["name"], request.path_params.get("version"))
 
     @router.get("")
     async def server_metadata() -> dict[str, Any]:
@@ -27,36 +34,43 @@ def routes(models: Models, max_body: int) -> APIRouter:
 
     @router.get("/health/ready")
     async def ready() -> dict[str, bool]:
-        return {"live": True, "ready": True}  # the server accepts no connection until its models are loaded
+        return {"live": True, "ready": True}  # the server accepts no connection until its folders are loaded
 
     @router.get("/models/{name}/ready")
     @router.get("/models/{name}/versions/{version}/ready")
-    async def model_ready(request: Request) -> dict[str, Any]:
-        return {"name": model_of(request).name, "ready": True}
+    def model_ready(request: Request) -> Response:
+        version = version_of(request)
+        try:
+            models.get(version, _READY_SECONDS)
+        except UnavailableError as error:
+            return JSONResponse({"name": version.model, "ready": False, "error": str(error)}, 503)
+        return JSONResponse({"name": version.model, "ready": True})
 
     @router.get("/models/{name}")
     @router.get("/models/{name}/versions/{version}")
-    async def model_metadata(request: Request) -> dict[str, Any]:
-        model = model_of(request)
+    def model_metadata(request: Request) -> dict[str, Any]:
+        version = version_of(request)
+        graph = services.bundles.graph(version)
         return {
-            "name": model.name,
-            "versions": [model.version],
+            "name": version.model,
+            "versions": [str(number) for number in services.store.registry.numbers(version.model)],
             "platform": "tapwise_xla",
-            "inputs": [messages.describe(spec) for spec in model.bundle.graph.inputs],
-            "outputs": [messages.describe(spec) for spec in model.bundle.graph.outputs],
+            "inputs": [messages.describe(spec) for spec in graph.inputs],
+            "outputs": [messages.describe(spec) for spec in graph.outputs],
         }
 
     @router.post("/models/{name}/infer")
     @router.post("/models/{name}/versions/{version}/infer")
     async def infer(request: Request) -> Response:
-        model, raw = model_of(request), await body.read(request, max_body)
+        raw = await body.read(request, max_body)
 
         def answer() -> Response:
+            version = version_of(request)
             inflated = body.inflate(raw, request.headers.get("content-encoding"), max_body)
-            inference = messages.decode(
-                model.bundle.graph, inflated, request.headers.get(messages.HEADER_LENGTH)
-            )
-            content, length = messages.encode(model, inference, model.bundle.run(inference.inputs))
+            length_header = request.headers.get(messages.HEADER_LENGTH)
+            inference = messages.decode(services.bundles.graph(version), inflated, length_header)
+            runner = models.get(version, services.settings.compile_wait_seconds).runner
+            content, length = messages.encode(version, inference, runner.run(inference.inputs))
             if length is None:
                 return Response(content, media_type="application/json")
             return Response(

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from tapwise_export.storage import Arrays
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.graph import Graph, TensorSpec
 from tapwise_lowering.signature import bind, check_names
 from tapwise_server.api import tensors
-from tapwise_server.serving.models import Model
+from tapwise_server.api.body import parse, validate
+from tapwise_server.store.versions import Version
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -74,7 +75,7 @@ def decode(graph: Graph, body: bytes, header_length: str | None) -> Inference:
     tail, names = memoryview(body)[length:], [spec.name for spec in graph.outputs]
     if header_length is not None and length == 0:
         return Inference(_raw_input(graph, tail), dict.fromkeys(names, True))
-    request = _parse(body[:length])
+    request = validate(_Request, parse(body[:length], f" Binary data needs the {HEADER_LENGTH} header."))
     binary = request.options.binary_data_output
     asked = {
         out.name: binary if out.options.binary_data is None else out.options.binary_data
@@ -90,25 +91,6 @@ def _length(header: str, body_size: int) -> int:
             f"{HEADER_LENGTH}: expected a number up to the body's {body_size} bytes, got {header!r}"
         )
     return int(header)
-
-
-def _parse(text: bytes) -> _Request:
-    try:
-        # The standard parser, since clients write NaN and Infinity bare.
-        return _Request.model_validate(json.loads(text))
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the request"
-        if first["type"] == "missing":
-            raise InputError(f"{place} is missing") from None
-        problem = "Input should be a JSON object" if first["type"] == "model_type" else first["msg"]
-        raise InputError(
-            f"{place}: {problem.removeprefix('Input ')}, got {repr(first['input'])[:60]}"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"the body is not valid JSON: {error}. Binary data needs the {HEADER_LENGTH} header."
-        ) from None
 
 
 def _inputs(graph: Graph, given: Sequence[_Input], tail: memoryview) -> Arrays:
@@ -145,7 +127,7 @@ def _raw_input(graph: Graph, data: memoryview) -> Arrays:
     return {spec.name: tensors.from_bytes(spec.name, data, spec.dtype, shape)}
 
 
-def encode(model: Model, request: Inference, results: Arrays) -> tuple[bytes, int | None]:
+def encode(version: Version, request: Inference, results: Arrays) -> tuple[bytes, int | None]:
     """The response's body and, if bytes follow its JSON, the JSON's length."""
     outputs, blobs = [], []
     for name, binary in request.outputs.items():
@@ -162,8 +144,8 @@ def encode(model: Model, request: Inference, results: Arrays) -> tuple[bytes, in
             entry["data"] = tensors.to_values(array)
         outputs.append(entry)
     head = {
-        "model_name": model.name,
-        "model_version": model.version,
+        "model_name": version.model,
+        "model_version": str(version.version),
         **({} if request.id is None else {"id": request.id}),
     }
     text = json.dumps({**head, "outputs": outputs}, separators=(",", ":")).encode()

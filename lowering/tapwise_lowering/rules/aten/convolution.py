@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.registry import aten
 
 
@@ -41,12 +42,11 @@ def convolution(
         margins = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
         pads = [(margin, margin + more) for margin, more in zip(margins, extra, strict=True)]
         geometry = {"window_strides": (1,) * rank, "padding": pads, "lhs_dilation": stride}
-    y = lax.conv_general_dilated(
-        x.astype(work),
-        weight.astype(work),
-        rhs_dilation=dilation,
-        feature_group_count=groups,
-        precision=lax.Precision.HIGHEST,
-        **geometry,
-    )
+
+    def convolve(x: Array, weight: Array, precision: lax.Precision) -> Array:
+        return lax.conv_general_dilated(
+            x, weight, rhs_dilation=dilation, feature_group_count=groups, precision=precision, **geometry
+        )
+
+    y = multiply(convolve, x.astype(work), weight.astype(work))
     return (y if bias is None else y + bias.reshape(-1, *(1,) * rank)).astype(x.dtype)

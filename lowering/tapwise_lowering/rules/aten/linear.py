@@ -1,4 +1,4 @@
-"""Matrix products and attention, at full precision on every platform."""
+"""Matrix products and attention."""
 
 import jax
 import jax.numpy as jnp
@@ -6,12 +6,17 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
 from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.registry import aten
 
 
 def _product(a: Array, b: Array) -> Array:
     """a @ b, left in the accumulator's type."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, preferred_element_type=accumulator(a.dtype))
+
+    def matmul(a: Array, b: Array, precision: lax.Precision) -> Array:
+        return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator(a.dtype))
+
+    return multiply(matmul, a, b)
 
 
 @aten("mm", "bmm")

@@ -1,0 +1,147 @@
+"""`tapwise compile`, on this machine or on a server's pool."""
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tapwise.cli import compile_report, options, tables
+from tapwise.cli.stages import stages
+
+if TYPE_CHECKING:
+    from tapwise.remote import Remote
+    from tapwise_export.compiling.devices import Device
+    from tapwise_export.compiling.targets import Target
+
+_ONLY_A_CHECK = (
+    "A cross-compile here is a check of fit and cost. To deploy, push the bundle to a server: `tapwise push`."
+)
+
+
+def compile_bundle(
+    context: typer.Context,
+    bundle: Annotated[
+        str, typer.Argument(metavar="DIR", help="A bundle's folder or, with --url, NAME[@VERSION].")
+    ],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="cpu (the default); cuda:a100, h100, h200, b200 or FILE; tpu:v4, v5e, v5p or v6e; "
+            "cuda or tpu for the attached device. Repeat it for more."
+        ),
+    ] = None,
+    shapes: options.Shapes = None,
+    precision: options.Precision = None,
+    backward: Annotated[bool, typer.Option(help="Also compile the backward pass.")] = True,
+    data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
+    url: Annotated[str | None, typer.Option(envvar="TAPWISE_URL", help="Use this server's pool.")] = None,
+    token: options.Token = None,
+    json: options.AsJson = False,
+) -> None:
+    """Compile a bundle, and report its fit and cost. A GPU or TPU need not be there.
+
+    Example: tapwise compile unet --target cuda:h100 --target tpu:v5e --shape x=8,3,512,512
+    """
+    from tapwise_export.compiling import targets
+
+    wanted = list(dict.fromkeys(map(targets.from_command_line, target or [])))
+    for each in wanted:
+        each.check_precision(precision or "full")
+    if url:
+        job = {"kind": "compile", "shapes": shapes or [], "precision": precision, "backward": backward}
+        reports = _on_pool(options.connect(context), bundle, wanted, job)
+    else:
+        wanted = wanted or [targets.Target("cpu")]
+        reports = _here(Path(bundle), wanted, shapes or [], precision or "full", backward, data_dir)
+    if json:
+        tables.print_json(reports)
+    else:
+        compile_report.show(reports)
+    if not url and any(report["cross_compiled"] for report in reports):
+        print(_ONLY_A_CHECK, file=sys.stderr if json else sys.stdout)
+
+
+def _here(
+    path: Path,
+    wanted: Sequence["Target"],
+    declared: Sequence[str],
+    precision: str,
+    backward: bool,
+    data_dir: Path,
+) -> list[Any]:
+    from tapwise_export.bundle import Bundle
+    from tapwise_export.compiling import devices, hardware, shapes
+    from tapwise_export.compiling.builder import Builder
+    from tapwise_export.compiling.shelf import FolderShelf
+    from tapwise_export.storage import private_folder
+
+    bundle, reports = Bundle(path), []
+    sizes = shapes.resolve(bundle.graph, bundle.sample_sizes, declared)
+    with ExitStack() as held:
+        chosen = [_open(t, held) if t.means_attached else devices.without_hardware(t) for t in wanted]
+        for device in chosen:
+            hardware.require_compiler(device.target.platform)
+        shelf = FolderShelf(private_folder(data_dir) / "compiled")
+        with stages("Compiling") as show:
+            for device in chosen:
+                builder = Builder(bundle, device, shelf, precision)
+                reports += builder.build_all(sizes, backward, lambda _, __, stage: show(f"Compiling {stage}"))
+    return reports
+
+
+def _open(target: "Target", held: ExitStack) -> "Device":
+    from tapwise_export.compiling import devices, hardware
+    from tapwise_export.compiling.ownership import DeviceBusyError, owned
+
+    accelerator, told = hardware.require_attached(target.platform), None
+    while True:
+        try:
+            held.enter_context(owned(accelerator, "tapwise compile"))
+            return devices.open_accelerator(accelerator)
+        except DeviceBusyError as busy:
+            if str(busy) != told:
+                print(f"Waiting: {(told := str(busy))}", file=sys.stderr)
+            time.sleep(0.5)
+
+
+def _on_pool(remote: "Remote", source: str, wanted: Sequence["Target"], job: dict[str, Any]) -> list[Any]:
+    from tapwise.cli.jobs import wait_for
+
+    named = [{"target_description": t.description} if t.description else {"target": t.name} for t in wanted]
+    with _on_server(remote, source) as model:
+        jobs = [remote.submit({**job, "model": model, **target}) for target in named or [{}]]
+        return [report for each in jobs for report in wait_for(remote, each["id"])["result"]["executables"]]
+
+
+@contextmanager
+def _on_server(remote: "Remote", source: str) -> Iterator[str]:
+    """A version with this content. If the server has none, a passing one, which deploys nothing."""
+    from tapwise.remote import RemoteError, route
+    from tapwise_export import archive, storage
+
+    folder = Path(source).expanduser()
+    if not (folder / archive.MANIFEST).is_file() and "/" not in source:
+        yield source
+        return
+    name = Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
+    same = []
+    with suppress(RemoteError, FileNotFoundError):  # the push says what is wrong, if anything is
+        digest = storage.digest(folder / archive.MANIFEST)
+        same = [
+            v["version"] for v in remote.items(route("models", name, "versions")) if v["digest"] == digest
+        ]
+    if same:
+        yield f"{name}@{same[-1]}"
+        return
+    remote.push(folder, passing := f"trial-{uuid.uuid4().hex[:12]}", {"compile": False})
+    try:
+        yield passing
+    finally:
+        with suppress(RemoteError):
+            remote.call("DELETE", route("models", passing))

@@ -1,0 +1,142 @@
+"""`tapwise jobs`: the pool's jobs and workers."""
+
+import sys
+from collections.abc import Mapping
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tapwise.cli import compile_report, options, tables
+from tapwise.cli.options import AsJson, Token, Url
+from tapwise.cli.stages import stages
+
+if TYPE_CHECKING:
+    from tapwise.remote import Remote
+
+app = typer.Typer(help="List, follow, cancel and resume a server's jobs.")
+JobId = Annotated[str, typer.Argument(metavar="ID")]
+
+
+def wait_for(remote: "Remote", job_id: str) -> Any:
+    """The job, once it has succeeded. Why it waits, and what goes wrong on the way, go to standard error."""
+    from tapwise.remote import RemoteError, route
+
+    with stages(f"Job {job_id}") as show:
+        told = None
+        for event in remote.events(job_id):
+            show(f"Job {job_id}: {event['state']} {_progress(event)} {event['progress'].get('stage', '')}")
+            if (news := event.get("waiting") or event.get("note")) not in (None, told):
+                print(f"Job {job_id}: {(told := news)}", file=sys.stderr)
+    job = remote.call("GET", route("jobs", job_id))
+    if job["state"] != "succeeded":
+        raise RemoteError(
+            f"job {job_id} failed: {job['error']}" if job["error"] else f"job {job_id} is {job['state']}"
+        )
+    return job
+
+
+@app.callback(invoke_without_command=True)
+def jobs(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_jobs(context)
+
+
+@app.command("list")
+def list_jobs(
+    context: typer.Context,
+    state: Annotated[
+        str | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1)] = 50,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """The newest jobs. This is the default."""
+    from tapwise.remote import route
+
+    found = list(islice(options.connect(context).items(route("jobs"), state=state), limit))
+    if options.as_json(context):
+        return tables.print_json(found)
+    rows = (
+        (j["id"], j["kind"], _subject(j), j["state"], _progress(j), tables.moment(j["created_at"]), _why(j))
+        for j in found
+    )
+    return tables.print_table(("ID", "KIND", "OF", "STATE", "STEPS", "SUBMITTED", ""), rows, "No jobs.")
+
+
+@app.command()
+def show(
+    context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
+) -> None:
+    """One job, with its result."""
+    _call(context, "GET", job)
+
+
+@app.command()
+def follow(
+    context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
+) -> None:
+    """Wait for a job to end. The exit status is 0 only if it succeeds."""
+    _show(context, wait_for(options.connect(context), job))
+
+
+@app.command()
+def cancel(
+    context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
+) -> None:
+    """Stop a queued or running job."""
+    _call(context, "POST", job, "cancel")
+
+
+@app.command()
+def resume(
+    context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
+) -> None:
+    """Queue a failed or cancelled job again."""
+    _call(context, "POST", job, "resume")
+
+
+@app.command()
+def workers(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    """The living workers."""
+    from tapwise.remote import route
+
+    found = list(options.connect(context).items(route("workers")))
+    if options.as_json(context):
+        return tables.print_json(found)
+    rows = ((w["id"], w["pid"], *(" ".join(w[key]) for key in ("devices", "jobs", "targets"))) for w in found)
+    header = ("ID", "PID", "DEVICES", "RUNNING", "TARGETS")
+    return tables.print_table(header, rows, "No live worker. Start one with `tapwise worker`.")
+
+
+def _call(context: typer.Context, method: str, *path: str) -> None:
+    from tapwise.remote import route
+
+    _show(context, options.connect(context).call(method, route("jobs", *path)))
+
+
+def _show(context: typer.Context, job: Mapping[str, Any]) -> None:
+    if options.as_json(context):
+        tables.print_json(job)
+        return
+    print(f"Job {job['id']}, {job['kind']} {_subject(job)}: {job['state']}, {_progress(job)}")
+    if why := _why(job):
+        print(why)
+    if job["result"] and "executables" in job["result"]:
+        print()
+        compile_report.show(job["result"]["executables"])
+
+
+def _subject(job: Mapping[str, Any]) -> str:
+    request = job["request"]
+    return f"{request['model']}@{request['version']} {request.get('target', '')}".strip()
+
+
+def _progress(job: Mapping[str, Any]) -> str:
+    return f"{job['progress']['step']}/{job['progress']['total']}"
+
+
+def _why(job: Mapping[str, Any]) -> str:
+    return str(job["error"] or job["waiting"] or "")

@@ -1,0 +1,217 @@
+"""`tapwise push` and `tapwise models`: a server's registry."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tapwise.cli import options, tables
+from tapwise.cli.options import AsJson, Token, Url
+from tapwise.cli.stages import stages
+
+app = typer.Typer(help="List, alias, download and delete a server's models.")
+Reference = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="VERSION is a number or an alias.")]
+
+
+def push(
+    context: typer.Context,
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder, or a zip file of one.")],
+    name: Annotated[str | None, typer.Option(help="The model's name. Default: the folder's.")] = None,
+    shapes: options.Shapes = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="Also compile for this, beside the server's own.")
+    ] = None,
+    parent: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="The version that it derives from.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for its compiles.")] = False,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Make a bundle the next version of a model on a server, and queue its compiles.
+
+    Example: tapwise push unet --shape x=1,3,512,512 --wait
+    """
+    from tapwise.cli.jobs import wait_for
+
+    remote, path = options.connect(context), Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+    params = {"shape": shapes or [], "target": target or [], **({"parent": parent} if parent else {})}
+    with stages("Uploading"):
+        version = remote.push(path, name or (path.stem if path.is_file() else path.name), params)
+    if json:
+        tables.print_json(version)
+    else:
+        print(
+            f"Pushed {version['name']}@{version['version']}. Compile jobs: {', '.join(version['jobs'])}",
+            flush=True,
+        )
+    for job in version["jobs"] if wait else ():
+        wait_for(remote, job)
+
+
+@app.callback(invoke_without_command=True)
+def models(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_models(context)
+
+
+@app.command("list")
+def list_models(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    """Every model. This is the default."""
+    from tapwise.remote import route
+
+    found = list(options.connect(context).items(route("models")))
+    if options.as_json(context):
+        return tables.print_json(found)
+    rows = (
+        (m["name"], " ".join(map(str, m["versions"])), " ".join(f"{a}={v}" for a, v in m["aliases"].items()))
+        for m in found
+    )
+    return tables.print_table(
+        ("NAME", "VERSIONS", "ALIASES"), rows, "No models. Add one with `tapwise push`."
+    )
+
+
+@app.command()
+def show(
+    context: typer.Context, model: Reference, url: Url = None, token: Token = None, json: AsJson = False
+) -> None:
+    """A model's versions, or one of them."""
+    from tapwise.remote import route
+
+    remote = options.connect(context)
+    if "@" in model:
+        _show(context, [remote.call("GET", _version_route(model))])
+    else:
+        _show(context, list(remote.items(route("models", model, "versions"))))
+
+
+@app.command()
+def alias(
+    context: typer.Context,
+    model: Reference,
+    alias: str,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Point an alias at a version, the latest by default.
+
+    Example: tapwise models alias unet@3 production
+    """
+    from tapwise.remote import route
+
+    name, version = _split(model)
+    path = route("models", name, "aliases", alias)
+    _show(context, [options.connect(context).call("PUT", path, json={"version": version})])
+
+
+@app.command()
+def unalias(
+    context: typer.Context, name: str, alias: str, url: Url = None, token: Token = None, json: AsJson = False
+) -> None:
+    """Remove an alias. Its version stays."""
+    from tapwise.remote import route
+
+    model = options.connect(context).call("DELETE", route("models", name, "aliases", alias))
+    _say(context, model, f"Removed the alias {name}@{alias}")
+
+
+@app.command()
+def download(
+    context: typer.Context,
+    model: Reference,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the bundle goes.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing bundle.")] = False,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Save a version as a bundle's folder."""
+    from tapwise_export import archive, storage
+    from tapwise_export.bundle import Bundle
+
+    storage.check_destination(output, force)
+    remote = options.connect(context)
+    version = remote.call("GET", _version_route(model))
+    pinned = f"{version['name']}@{version['version']}"
+    with stages("Downloading"), storage.atomic_folder(output, force) as folder:
+        zipped = folder.with_name("download")
+        with remote.stream("GET", _version_route(pinned, "bundle")) as response, zipped.open("wb") as file:
+            file.writelines(response.iter_bytes())
+        archive.unzip(zipped, folder, version["size_bytes"])
+        Bundle(folder)  # checks every hash
+    _say(context, {**version, "path": str(output)}, f"Saved {pinned} as {output}")
+
+
+@app.command()
+def delete(
+    context: typer.Context,
+    model: Reference,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Delete every version of NAME, and its aliases.")
+    ] = False,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Delete a version. `collect` then frees its files."""
+    from tapwise.remote import route
+    from tapwise_lowering.errors import InputError
+
+    if everything == ("@" in model):
+        raise InputError(f"expected NAME@VERSION for one version, or NAME --all for every one; got {model}")
+    done = options.connect(context).call(
+        "DELETE", route("models", model) if everything else _version_route(model)
+    )
+    _say(context, done, "Deleted " + ", ".join(f"{done['name']}@{number}" for number in done["deleted"]))
+
+
+@app.command()
+def collect(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    """Remove the files and executables that no version needs."""
+    from tapwise.remote import route
+
+    freed = options.connect(context).call("POST", route("store", "collect"))
+    _say(context, freed, f"Removed {freed['files']} files of {tables.size(freed['size_bytes'])} in all")
+
+
+def _split(reference: str) -> tuple[str, str]:
+    name, at, version = reference.partition("@")
+    return name, version if at else "latest"
+
+
+def _version_route(reference: str, *more: str) -> str:
+    from tapwise.remote import route
+
+    name, version = _split(reference)
+    return route("models", name, "versions", version, *more)
+
+
+def _say(context: typer.Context, data: Any, text: str) -> None:
+    if options.as_json(context):
+        tables.print_json(data)
+    else:
+        print(text)
+
+
+def _show(context: typer.Context, versions: Sequence[Mapping[str, Any]]) -> None:
+    if options.as_json(context):
+        return tables.print_json(versions)
+    rows = (
+        (
+            f"{v['name']}@{v['version']}",
+            " ".join(v["aliases"]),
+            tables.size(v["size_bytes"]),
+            tables.moment(v["created_at"]),
+            v["parent"],
+            v["job"],
+        )
+        for v in versions
+    )
+    return tables.print_table(
+        ("VERSION", "ALIASES", "SIZE", "CREATED", "PARENT", "JOB"), rows, "No versions."
+    )

@@ -1,0 +1,99 @@
+"""Gets each executable from a shelf or compiles it, and checks it before it counts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any
+
+from tapwise_export.bundle import Bundle
+from tapwise_export.comparison import describe
+from tapwise_export.compiling import checks, executable, keys
+from tapwise_export.compiling.devices import Device
+from tapwise_export.compiling.report import Report
+from tapwise_export.compiling.shelf import Shelf
+from tapwise_export.errors import BrokenExecutableError, CompileError
+from tapwise_export.program import Gradients, Program
+
+Progress = Callable[[int, int, str], None]
+"""Takes the steps done, their total, and what is in hand."""
+
+
+@dataclass(frozen=True)
+class Builder:
+    bundle: Bundle
+    device: Device
+    shelf: Shelf
+    precision: str = "full"
+    rejected: Mapping[str, str] = field(default_factory=dict)
+    """The hashes of executables that failed elsewhere → how."""
+
+    def build_all(
+        self, shapes: Sequence[Mapping[str, int]], backward: bool, progress: Progress
+    ) -> list[dict[str, Any]]:
+        """One report for each shape: that of the forward pass, with the other's under `backward`."""
+        graph, weights = self.bundle.graph, self.bundle.manifest.weights
+        gradients = Gradients.everything(graph, weights)
+        programs = [Program(graph, weights, None, self.precision)]
+        if backward and gradients.of and gradients.wrt:
+            programs.append(replace(programs[0], gradients=gradients))
+        self.device.target.check_precision(self.precision)
+        executable.check_dtypes(programs[0], self.device.target)
+        reports: list[dict[str, Any]] = []
+        total = len(programs) * len(shapes)
+        for program in programs:  # every forward pass first, since a server may be waiting for one
+            for sizes in shapes:
+                where = f" at {describe(sizes)}" if sizes else ""
+                progress(len(reports), total, f"{program.direction} for {self.device.target.name}{where}")
+                reports.append(self.build(program, sizes).to_json())
+        progress(total, total, "done")
+        pairs = zip_longest(reports[: len(shapes)], reports[len(shapes) :])
+        return [{**forward, "backward": other} for forward, other in pairs]
+
+    def build(self, program: Program, sizes: Mapping[str, int]) -> Report:
+        key = keys.executable_key(program, sizes, self.device.target)
+        seen = self.shelf.find(key)
+        outcome = self._reuse(seen, program, sizes)
+        if isinstance(outcome, Report):
+            return outcome
+        with self.shelf.claim(key):
+            if (latest := self.shelf.find(key)) != seen:  # another request compiled it meanwhile
+                outcome = self._reuse(latest, program, sizes)
+            return outcome if isinstance(outcome, Report) else self._compile(program, sizes, outcome)
+
+    def _reuse(self, found: Report | None, program: Program, sizes: Mapping[str, int]) -> Report | str | None:
+        """The stored executable's report if it will do, and otherwise what is wrong with it."""
+        if found is None:
+            return None
+        if found.cross_compiled and self.device.attached:
+            return "the stored one was compiled without the device"
+        try:
+            if found.sha256 in self.rejected:
+                raise BrokenExecutableError(self.rejected[found.sha256])
+            payload = self.shelf.read(found)
+            executable.check_hash(payload, found)
+            if self.device.attached:
+                found = self._checked(payload, found, program, sizes)
+        except BrokenExecutableError as error:
+            return f"the stored one failed: {error}"
+        return replace(found, cached=True, recompiled_because=None)
+
+    def _compile(self, program: Program, sizes: Mapping[str, int], because: str | None) -> Report:
+        for attempts_left in (1, 0):
+            payload, report = executable.compile_program(program, sizes, self.device)
+            try:
+                report = self._checked(payload, report, program, sizes)
+                break
+            except BrokenExecutableError as error:
+                because = f"the first one failed: {error}"
+                if not attempts_left:
+                    raise CompileError(
+                        f"the {program.direction} executable for {report.target} failed twice, "
+                        f"so it is not kept: {error}"
+                    ) from None
+        return self.shelf.put(payload, replace(report, recompiled_because=because))
+
+    def _checked(self, payload: bytes, report: Report, program: Program, sizes: Mapping[str, int]) -> Report:
+        if not self.device.attached:
+            return replace(report, verdict=checks.with_emulated_error(report.verdict, self.bundle, program))
+        loaded = executable.load(payload, report, self.device)
+        return replace(report, verdict=checks.check(self.bundle, program, sizes, loaded))

@@ -1,0 +1,129 @@
+"""Compiles one program for one device to bytes, and loads such bytes."""
+
+import hashlib
+import pickle
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from tapwise_export.compiler import Executable, cpu_options
+from tapwise_export.compiling import keys
+from tapwise_export.compiling.devices import Device
+from tapwise_export.compiling.report import Report, Verdict
+from tapwise_export.compiling.targets import Target
+from tapwise_export.errors import BrokenExecutableError, CompileError, summary
+from tapwise_export.program import Program
+from tapwise_lowering.dtypes import dtype_named, full_width
+from tapwise_lowering.signature import shape_at
+from tapwise_lowering.taps.survey import survey
+
+_LACKS = {"tpu": "float64"}
+"""XLA would emulate it with a pair of float32, and lose bits and range in silence."""
+
+
+def check_dtypes(program: Program, target: Target) -> None:
+    if target.platform not in _LACKS:
+        return
+    lacking = dtype_named(_LACKS[target.platform])
+    users = [repr(spec.name) for spec in program.arguments if spec.dtype == lacking]
+    nodes = (node for node in program.graph.nodes if node.dtype is not None and node.dtype == lacking)
+    users += [f"{node.op} {node.origin()}" for node in nodes]
+    if users:
+        more = f" and {len(users) - 1} more" if len(users) > 1 else ""
+        raise CompileError(
+            f"{target.name} has no {lacking}, which the model uses for {users[0]}{more}. "
+            "Export it in float32, or compile for cpu or cuda."
+        )
+
+
+def compile_program(program: Program, sizes: Mapping[str, int], device: Device) -> tuple[bytes, Report]:
+    target, started = device.target, time.perf_counter()
+    shapes = {spec.name: list(shape_at(spec, sizes)) for spec in program.graph.inputs}
+    what = f"the {program.direction} pass at " + ", ".join(f"{n}={shape}" for n, shape in shapes.items())
+    sharding = jax.sharding.SingleDeviceSharding(device.handle)
+    arguments = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in program.abstract_arguments(sizes)
+    ]
+    # Before compiling, since the tables of an absurd shape would exhaust this machine first.
+    _check_fit(sum(a.size * a.dtype.itemsize for a in arguments), device, what)
+    with full_width():
+        traced = program.jitted().trace(*arguments)
+        try:
+            compiled = traced.lower().compile(cpu_options() if target.platform == "cpu" else None)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise _does_not_fit(device, what, summary(error, lines=1)) from None
+            raise CompileError(f"XLA cannot compile {what} for {target.name}: {summary(error)}") from None
+        seconds = time.perf_counter() - started
+        strategies = survey(traced.jaxpr.jaxpr, program.graph.nodes, target.platform)
+    peak = _peak_memory(compiled)
+    _check_fit(peak or 0, device, what)
+    payload, costs = pickle.dumps(serialize_executable.serialize(compiled)), compiled.cost_analysis() or {}
+    return payload, Report(
+        key=keys.executable_key(program, sizes, target),
+        sha256=hashlib.sha256(payload).hexdigest(),
+        target=target.name,
+        direction=program.direction,
+        shapes=shapes,
+        precision=program.precision,
+        cross_compiled=not device.attached,
+        toolchain=keys.toolchain(target.platform),
+        compile_seconds=seconds,
+        size_bytes=len(payload),
+        peak_memory_bytes=peak,
+        flops=_known(costs.get("flops")),
+        estimated_seconds=_known(costs.get("optimal_seconds")),
+        strategies=[asdict(choice) for choice in strategies],
+        verdict=Verdict(ran=False, checked=False, note=f"no {target.name} device was at hand"),
+    )
+
+
+def check_hash(payload: bytes, report: Report) -> None:
+    if hashlib.sha256(payload).hexdigest() != report.sha256:
+        raise BrokenExecutableError("its file was changed or cut short")
+
+
+def load(payload: bytes, report: Report, device: Device) -> Executable:
+    """Only for bytes that Tapwise itself compiled: they are a pickle of native code."""
+    check_hash(payload, report)
+    try:
+        native, in_tree, out_tree = pickle.loads(payload)
+        with full_width():
+            loaded: Executable = serialize_executable.deserialize_and_load(
+                native, in_tree, out_tree, device.handle.client, execution_devices=[device.handle]
+            )
+    except Exception as error:  # unpickling fails in any way
+        raise BrokenExecutableError(f"it does not load: {summary(error, lines=1)}") from error
+    return loaded
+
+
+def _known(figure: float | None) -> float | None:
+    """XLA adds −1 for each op whose cost it does not know."""
+    return float(figure) if figure is not None and figure > 0 else None
+
+
+def _peak_memory(compiled: Any) -> int | None:
+    stats = compiled.memory_analysis()
+    if stats is None:
+        return None
+    parts = (
+        getattr(stats, f"{name}_size_in_bytes") for name in ("argument", "output", "temp", "generated_code")
+    )
+    return int(sum(parts) - stats.alias_size_in_bytes)
+
+
+def _check_fit(needed: int, device: Device, what: str) -> None:
+    if (memory := device.memory) is not None and needed > memory:
+        figures = f"it needs at least {needed / 2**30:,.1f} GiB of the device's {memory / 2**30:,.1f} GiB"
+        raise _does_not_fit(device, what, figures)
+
+
+def _does_not_fit(device: Device, what: str, figures: str) -> CompileError:
+    advice = ", or leave the backward pass out with --no-backward" if "backward" in what else ""
+    return CompileError(
+        f"{what} does not fit {device.target.name}: {figures.rstrip('.')}. Declare a smaller shape{advice}."
+    )

@@ -1,0 +1,104 @@
+"""What this machine can compile for and run on, found without opening any device."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from tapwise_export.compiling import targets
+from tapwise_export.compiling.targets import TPUS, Target
+from tapwise_export.errors import CompileError
+
+_COMPILERS = {"cpu": ("jaxlib",), "cuda": ("jax-cuda12-pjrt", "jax-cuda13-pjrt"), "tpu": ("libtpu",)}
+_EXTRAS = {"cuda": "cuda-compile", "tpu": "tpu"}
+_X86_INSTRUCTIONS = re.compile(r"s?sse|avx|amx|fma|f16c|bmi|adx|abm|popcnt|movbe|gfni|v?aes|sha|v?pclmul")
+_GOOGLE = "0x1ae0"
+
+
+class Accelerator(NamedTuple):
+    target: Target
+    id: str
+    """The same in every process of this machine, whatever CUDA_VISIBLE_DEVICES says."""
+
+
+@cache
+def version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def compiler(platform_name: str) -> str | None:
+    """The installed compiler's package and version."""
+    return next(
+        (f"{name} {version_of(name)}" for name in _COMPILERS[platform_name] if version_of(name)), None
+    )
+
+
+def install_command(platform_name: str) -> str:
+    return f'pip install ".[{_EXTRAS[platform_name]}]"'
+
+
+def require_compiler(platform_name: str) -> str:
+    if (found := compiler(platform_name)) is None:
+        raise CompileError(
+            f"the {platform_name} compiler is not installed. "
+            f"Run `{install_command(platform_name)}` in Tapwise's folder."
+        )
+    return found
+
+
+@cache
+def cpu_id() -> str:
+    """Names the CPU's instruction set. An executable may use all of it, and crash on a lesser one."""
+    features = [platform.processor()]
+    if (info := Path("/proc/cpuinfo")).exists():
+        found = re.search(r"^(flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE)
+        if found:  # most x86 flags describe the kernel and the hypervisor
+            features = [f for f in found[2].split() if found[1] == "Features" or _X86_INSTRUCTIONS.match(f)]
+    return f"{platform.machine()}-{hashlib.sha256(' '.join(sorted(features)).encode()).hexdigest()[:8]}"
+
+
+def attached(platform_name: str) -> Accelerator | None:
+    """The device that a process would open: the first visible GPU, or the machine's TPU."""
+    return {"cuda": _gpu, "tpu": _tpu}.get(platform_name, lambda: None)()
+
+
+def require_attached(platform_name: str) -> Accelerator:
+    if (found := attached(platform_name)) is None:
+        example = next(name for name in targets.NAMES if name.startswith(f"{platform_name}:"))
+        raise CompileError(
+            f"this machine has no {platform_name} device. Compiling needs none if the target names a model, "
+            f"such as {example}."
+        )
+    return found
+
+
+def _gpu() -> Accelerator | None:
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if not first or not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    for line in listing.stdout.splitlines() if listing.returncode == 0 else ():
+        index, uuid, name = (part.strip() for part in line.split(",", 2))
+        if first == index or (first.startswith("GPU-") and uuid.startswith(first)):
+            return Accelerator(targets.of_gpu(name), uuid)
+    return None
+
+
+def _tpu() -> Accelerator | None:
+    models = {tpu.pci_device: name for name, tpu in TPUS.items()}
+    for vendor in Path("/sys/bus/pci/devices").glob("*/vendor"):
+        if vendor.read_text().strip() == _GOOGLE:
+            device = vendor.with_name("device").read_text().strip()
+            if device in models:
+                return Accelerator(Target(f"tpu:{models[device]}"), "tpu")
+    return None

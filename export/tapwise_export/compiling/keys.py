@@ -1,0 +1,63 @@
+"""An executable's name in a cache: a hash of all that went into it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tapwise_lowering
+from tapwise_export.compiler import CPU_OPTIONS
+from tapwise_export.compiling import hardware
+from tapwise_export.compiling.targets import Target
+from tapwise_export.program import Program
+from tapwise_lowering.graph import Graph
+
+
+def _hash(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def graph_key(graph: Graph) -> str:
+    """The same for one model wherever its source file lay."""
+    data = graph.to_json()
+    return _hash({**data, "nodes": [{**node, "source": ""} for node in data["nodes"]]})
+
+
+@cache
+def _lowering_hash() -> str:
+    """A checkout's lowering changes while its version number stays."""
+    files = sorted(Path(tapwise_lowering.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def toolchain(platform: str) -> dict[str, str]:
+    """What must be the same where an executable is made and where it runs."""
+    return {
+        "tapwise": f"{hardware.version_of('tapwise')}+{_lowering_hash()}",
+        "jax": str(hardware.version_of("jax")),
+        "jaxlib": str(hardware.version_of("jaxlib")),
+        "compiler": hardware.require_compiler(platform),
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
+        **({"cpu": hardware.cpu_id()} if platform == "cpu" else {}),
+        **({"LIBTPU_INIT_ARGS": os.environ.get("LIBTPU_INIT_ARGS", "")} if platform == "tpu" else {}),
+    }
+
+
+def executable_key(program: Program, sizes: Mapping[str, int], target: Target) -> str:
+    """The weights' values are no part of it, so a fine-tuned version shares its parent's executables."""
+    return _hash(
+        {
+            "graph": graph_key(program.graph),
+            "arguments": [spec.to_json() for spec in program.arguments],
+            "results": program.results,
+            "sizes": dict(sizes),
+            "precision": program.precision,
+            "target": target.name,
+            "devices": 1,
+            "options": CPU_OPTIONS if target.platform == "cpu" else {},
+            "toolchain": toolchain(target.platform),
+        }
+    )

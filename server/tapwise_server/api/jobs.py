@@ -1,0 +1,114 @@
+"""The routes of the pool: jobs, their events, and the workers."""
+
+import asyncio
+import json
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from tapwise_lowering.errors import InputError
+from tapwise_lowering.signature import check_names
+from tapwise_server.api import body, paging
+from tapwise_server.jobs.board import Board
+from tapwise_server.jobs.kinds import KINDS
+from tapwise_server.jobs.records import ACTIVE, STATES, Job
+from tapwise_server.services import Services
+from tapwise_server.store.database import Outage
+
+MAX_KEY = 200
+_POLL_SECONDS = 0.1
+_KEEP_ALIVE_SECONDS = 10
+_EVENTS_AT_ONCE = 500
+
+
+def routes(services: Services, closing: threading.Event) -> APIRouter:
+    router, board = APIRouter(prefix="/api/v1"), services.board
+
+    def submit(submitted: Any, key: str | None) -> Job:
+        if not isinstance(submitted, dict) or not isinstance(submitted.get("kind"), str):
+            raise InputError(f"expected a JSON object with a kind, which is one of {', '.join(KINDS)}")
+        check_names("kind", [submitted["kind"]], KINDS, complete=False)
+        key = submitted.pop("idempotency_key", key)
+        if key is not None:
+            if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY and key.isprintable()):
+                raise InputError(f"the idempotency key must be text of 1 to {MAX_KEY} characters")
+            key = f"user {key}"
+            if job := board.earlier(key, submitted):  # before the checks, since an alias may have moved
+                return job
+        kind = KINDS[submitted["kind"]]
+        request = body.validate(
+            kind.request, {name: value for name, value in submitted.items() if name != "kind"}
+        )
+        return board.submit(kind.order(request, services), key, submitted)
+
+    @router.post("/jobs")
+    async def submit_job(request: Request) -> dict[str, Any]:
+        job = await run_in_threadpool(
+            submit, await body.read_json(request), request.headers.get("idempotency-key")
+        )
+        return job.to_json()
+
+    @router.get("/jobs")
+    def list_jobs(
+        limit: paging.Limit = paging.DEFAULT, after: paging.Number = None, state: str | None = None
+    ) -> dict[str, Any]:
+        check_names("state", [state] if state is not None else [], STATES, complete=False)
+        return paging.page(board.newest(limit + 1, after, state), limit, lambda job: job.number, Job.to_json)
+
+    @router.get("/jobs/{job}")
+    def get_job(job: str) -> dict[str, Any]:
+        return board.get(job).to_json()
+
+    @router.post("/jobs/{job}/cancel")
+    def cancel_job(job: str) -> dict[str, Any]:
+        return board.cancel(job).to_json()
+
+    @router.post("/jobs/{job}/resume")
+    def resume_job(job: str) -> dict[str, Any]:
+        return board.resume(job).to_json()
+
+    @router.get("/jobs/{job}/events")
+    def job_events(
+        job: str,
+        after: paging.Number = None,
+        last_event_id: Annotated[int | None, Header(ge=0, lt=2**31)] = None,
+    ) -> StreamingResponse:
+        stream = _events(board, board.get(job).id, last_event_id or after or 0, closing)
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
+
+    @router.get("/workers")
+    def list_workers(limit: paging.Limit = paging.DEFAULT, after: str = "") -> dict[str, Any]:
+        found = sorted((w for w in board.roster.living() if w["id"] > after), key=lambda worker: worker["id"])
+        return paging.page(found, limit, lambda worker: worker["id"], dict)
+
+    return router
+
+
+async def _events(board: Board, job_id: str, after: int, closing: threading.Event) -> AsyncIterator[str]:
+    """The stored events after a number, and those that follow, until the job has ended."""
+    waiting, spoke = None, time.monotonic()
+    while not closing.is_set():
+        with suppress(*Outage):
+            job = await run_in_threadpool(board.get, job_id)
+            while after < job.events:
+                for event in await run_in_threadpool(board.events, job_id, after, _EVENTS_AT_ONCE):
+                    after, waiting = event.number, event.data["waiting"]
+                    data = {**event.data, "at": event.at}
+                    yield f"id: {after}\nevent: {event.type}\ndata: {json.dumps(data)}\n\n"
+            if job.state not in ACTIVE:
+                return
+            if after == job.events and job.waiting not in (None, waiting):
+                waiting = job.waiting  # that no worker can take it is not stored, and so has no id
+                data = {"state": job.state, "progress": job.progress, "waiting": waiting}
+                yield f"event: waiting\ndata: {json.dumps(data)}\n\n"
+        if time.monotonic() - spoke > _KEEP_ALIVE_SECONDS:
+            spoke = time.monotonic()
+            yield ": alive\n\n"
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,82 @@
+"""The process that runs one job."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from tapwise_export.allocator import keep_freed_memory
+from tapwise_export.compiling.hardware import Accelerator
+from tapwise_export.errors import summary
+from tapwise_lowering.errors import TapwiseError
+from tapwise_server.jobs import queues
+from tapwise_server.jobs.context import Context
+from tapwise_server.jobs.records import Delivery, Job
+from tapwise_server.settings import Settings
+from tapwise_server.store.database import Outage
+from tapwise_server.store.store import Store
+
+PRELOAD = [__name__, "tapwise_server.jobs.kinds"]
+"""Imported once, by the process that the children are forked from, so that a job starts at once."""
+
+
+@dataclass(frozen=True)
+class Task:
+    settings: Settings
+    job: Job
+    accelerator: Accelerator | None
+    log: Path
+
+
+def main(task: Task, pipe: Connection) -> None:
+    """Sends ("update", fields) any number of times, then one of "result", "error" and "outage"."""
+    _isolate(task)
+    try:
+        pipe.send(("result", _run(task, pipe)))
+    except Outage as error:
+        pipe.send(("outage", f"the database failed: {summary(error, lines=1)}"))
+    except (TapwiseError, OSError) as error:
+        pipe.send(("error", str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(("error", summary(error)))
+
+
+def _run(task: Task, pipe: Connection) -> Any:
+    from tapwise_server.jobs.kinds import KINDS
+
+    job = task.job
+    if job.kind not in KINDS:
+        raise TapwiseError(f"this worker's release knows no {job.kind} jobs. Upgrade it, and resume the job.")
+    delivery = Delivery(job.id, job.delivery)
+    context = Context(Store(task.settings), delivery, task.accelerator, lambda f: pipe.send(("update", f)))
+    return KINDS[job.kind].run(job.request, context)
+
+
+def _isolate(task: Task) -> None:
+    os.setsid()  # a group of its own, which takes the compiler's helpers with it
+    with task.log.open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    faulthandler.enable()
+    threading.Thread(target=_end_with_worker, daemon=True).start()
+    with suppress(OSError):  # if the machine runs out of memory, this goes before the worker or a server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if not (task.accelerator or task.job.queue.endswith(queues.URGENT)):
+        os.nice(5)
+    if task.accelerator is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    keep_freed_memory()
+
+
+def _end_with_worker() -> None:
+    if worker := multiprocessing.parent_process():
+        wait([worker.sentinel])
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,65 @@
+"""What a job's code is given, in its own process."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from tapwise_export.compiling.hardware import Accelerator
+from tapwise_server.jobs.records import Delivery
+from tapwise_server.store.store import Store
+from tapwise_server.store.tables import claims, jobs
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Context:
+    store: Store
+    delivery: Delivery
+    accelerator: Accelerator | None
+    """The device that the worker holds for this job."""
+    tell: Callable[[dict[str, Any]], None]
+    """Sets fields of the job."""
+
+    @property
+    def fence(self) -> sa.Executable:
+        """Run it with `.one()` in a transaction that publishes: it fails if the job is no longer ours."""
+        return self.delivery.current("running").with_for_update()
+
+    def progress(self, step: int, total: int, stage: str) -> None:
+        self.tell({"progress": {"step": step, "total": total, "stage": stage}})
+
+    @contextmanager
+    def claim(self, name: str, doing: str) -> Iterator[None]:
+        """Of all jobs, one at a time is in the block. A claim ends when its delivery does."""
+        told = None
+        while holder := self._try_claim(name):
+            if holder != told:
+                self.tell({"waiting": f"job {holder} is {doing}"})
+            told = holder
+            time.sleep(_POLL_SECONDS)
+        if told:
+            self.tell({"waiting": None})
+        try:
+            yield
+        finally:
+            with self.store.database.writing() as connection:
+                ours = (claims.c.job == self.delivery.job, claims.c.delivery == self.delivery.number)
+                connection.execute(claims.delete().where(claims.c.name == name, *ours))
+
+    def _try_claim(self, name: str) -> str | None:
+        """None on success, and otherwise the job that holds it."""
+        database, (job, delivery) = self.store.database, self.delivery
+        holding = sa.exists().where(
+            jobs.c.id == claims.c.job, jobs.c.delivery == claims.c.delivery, jobs.c.state == "running"
+        )
+        with database.writing() as connection:
+            connection.execute(claims.delete().where(claims.c.name == name, ~holding))
+            insert = database.insert(claims).values(name=name, job=job, delivery=delivery)
+            kept = insert.on_conflict_do_update(index_elements=["name"], set_={"name": name})
+            holder = connection.execute(kept.returning(claims.c.job, claims.c.delivery)).one()
+        return None if tuple(holder) == self.delivery else str(holder.job)

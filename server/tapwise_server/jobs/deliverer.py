@@ -1,0 +1,116 @@
+"""Sees one delivery through, from the queue to the job's next state."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from tapwise_export.compiling.hardware import Accelerator
+from tapwise_export.compiling.ownership import DeviceBusyError, owned
+from tapwise_export.errors import summary
+from tapwise_server.jobs import queues, supervisor
+from tapwise_server.jobs.child import Task
+from tapwise_server.jobs.records import Delivery, Job
+from tapwise_server.jobs.transitions import Transitions
+from tapwise_server.settings import Settings
+from tapwise_server.store.database import Outage
+from tapwise_server.store.store import Store
+
+T = TypeVar("T")
+DEVICE_WAIT_SECONDS = 30
+"""Then the job goes back to its queue, where a worker with a free device may take it."""
+_RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Deliverer:
+    def __init__(
+        self,
+        worker: str,
+        settings: Settings,
+        store: Store,
+        transitions: Transitions,
+        accelerators: Mapping[str, Accelerator],
+    ) -> None:
+        self._worker, self._settings, self._store = worker, settings, store
+        self._jobs, self._accelerators = transitions, accelerators
+        self.stopping = threading.Event()
+
+    def deliver(self, delivery: Delivery) -> None:
+        """Returns only once the job has ended or has a later delivery, or it would be lost."""
+        try:
+            with ExitStack() as held:
+                job = _patiently(partial(self._jobs.current, delivery))
+                if job is None:
+                    return
+                device = queues.device_of(job.queue)
+                accelerator = self._accelerators[device.platform] if device else None
+                if self.stopping.is_set():
+                    _patiently(partial(self._jobs.hand_back, delivery, "its worker is stopping", delay=1))
+                elif accelerator is None or self._take(accelerator, delivery, held):
+                    self._run(delivery, accelerator)
+        except Exception as error:
+            log.exception("Job %s could not be run", delivery.job)
+            reason = f"the worker could not run the job: {summary(error)}"
+            _patiently(partial(self._jobs.update, delivery, state="failed", error=reason))
+
+    def _take(self, accelerator: Accelerator, delivery: Delivery, held: ExitStack) -> bool:
+        deadline, reason = time.monotonic() + DEVICE_WAIT_SECONDS, None
+        while self._wanted(delivery) and time.monotonic() < deadline:
+            try:
+                held.enter_context(owned(accelerator, f"job {delivery.job}"))
+                return True
+            except DeviceBusyError as busy:
+                if str(busy) != reason:
+                    _patiently(partial(self._jobs.update, delivery, waiting=(reason := str(busy))))
+            time.sleep(_RETRY_SECONDS)
+        _patiently(partial(self._jobs.hand_back, delivery, "its device is in use", waiting=reason))
+        return False
+
+    def _run(self, delivery: Delivery, accelerator: Accelerator | None) -> None:
+        job = _patiently(partial(self._jobs.start, delivery, self._worker))
+        if job is None:
+            return
+        log.info("Job %s (%s) started", job.id, job.kind)
+        kind, value = self._supervise(job, delivery, accelerator)
+        log.info("Job %s ended: %s", job.id, {"result": "succeeded"}.get(kind) or value or kind)
+        endings: dict[str, Callable[[], None]] = {
+            "result": partial(self._jobs.update, delivery, state="succeeded", result=value),
+            "error": partial(self._jobs.update, delivery, state="failed", error=value),
+            "crash": partial(self._jobs.crashed, delivery, value),
+            "outage": partial(self._jobs.hand_back, delivery, value, delay=1),
+            "interrupted": partial(self._jobs.hand_back, delivery, "its worker is stopping"),
+        }
+        _patiently(endings[kind])
+
+    def _supervise(self, job: Job, delivery: Delivery, accelerator: Accelerator | None) -> supervisor.Outcome:
+        def update(fields: dict[str, Any]) -> None:
+            with suppress(*Outage):  # the limits must hold while the database is away
+                self._jobs.update(delivery, **fields)
+
+        with self._store.scratch.folder() as folder:
+            task = Task(self._settings, job, accelerator, folder / "log")
+            outcome = supervisor.supervise(task, update, partial(self._wanted, delivery))
+            if outcome.kind in ("error", "crash") and task.log.exists():
+                log.warning("Job %s wrote:\n%s", job.id, task.log.read_text(errors="replace")[-4000:])
+        if outcome.kind != "result":
+            self._store.scratch.sweep()  # what a killed child left
+        return outcome
+
+    def _wanted(self, delivery: Delivery) -> bool:
+        try:
+            return not self.stopping.is_set() and self._jobs.current(delivery) is not None
+        except Outage:
+            return True
+
+
+def _patiently(action: Callable[[], T]) -> T:
+    while True:
+        try:
+            return action()
+        except Outage:
+            time.sleep(_RETRY_SECONDS)

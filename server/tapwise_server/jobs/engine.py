@@ -1,0 +1,67 @@
+"""DBOS, as Tapwise sets it up."""
+
+from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
+from sqlalchemy import Connection
+
+from tapwise_server.store.database import Database
+
+APPLICATION = "tapwise"
+WORKFLOW = "deliver"
+_VERSION = "1"
+"""Constant, since DBOS's default is a hash of the code, which would strand queued jobs at an upgrade."""
+
+
+def _url(database: Database) -> str:
+    return database.url.render_as_string(hide_password=False)
+
+
+def migrate(database: Database) -> None:
+    DBOS.migrate(_url(database))
+
+
+def worker_config(database: Database, worker: str) -> DBOSConfig:
+    return {
+        "name": APPLICATION,
+        "system_database_url": _url(database),
+        "system_database_engine": database.engine,
+        "executor_id": worker,
+        "application_version": _VERSION,
+        "serializer": DBOSPortableJSONSerializer(),
+        "enable_otlp": False,
+        "run_migrations": False,
+        "use_listen_notify": False,
+        "log_level": "ERROR",
+    }
+
+
+class Deliveries:
+    def __init__(self, database: Database) -> None:
+        self._client = DBOSClient(
+            system_database_engine=database.engine,
+            serializer=DBOSPortableJSONSerializer(),
+            application_name=APPLICATION,
+            retry_connection_errors=False,
+            lazy=True,
+        )
+
+    def send(self, connection: Connection, queue: str, job: str, delivery: int, delay: float = 0) -> None:
+        """In the transaction that makes the job's row wait for it, so that neither is ever alone."""
+        options: EnqueueOptions = {
+            "workflow_name": WORKFLOW,
+            "workflow_id": f"{job}.{delivery}",
+            "queue_name": queue,
+            "app_version": _VERSION,
+        }
+        if delay:
+            options["delay_seconds"] = delay
+        self._client.enqueue_in_transaction(connection, options, job, delivery)
+
+    def withdraw(self, job: str, delivery: int) -> None:
+        self._client.cancel_workflow(f"{job}.{delivery}")
+
+    def forget_finished(self) -> None:
+        """Their jobs' rows say all that there is to say."""
+        while finished := self._client.list_workflows(
+            name=WORKFLOW, status=["SUCCESS", "CANCELLED"], limit=500, load_input=False, load_output=False
+        ):
+            self._client.delete_workflows([workflow.workflow_id for workflow in finished])

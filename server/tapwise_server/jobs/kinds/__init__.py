@@ -1,0 +1,23 @@
+"""The kinds of job. A new kind is a module with these three things, and an entry in `KINDS`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from tapwise_server.jobs.board import Order
+from tapwise_server.jobs.context import Context
+from tapwise_server.jobs.kinds import compiling
+from tapwise_server.services import Services
+
+
+class Kind(NamedTuple):
+    request: type[BaseModel]
+    """What a user may submit."""
+    order: Callable[[Any, Services], Order]
+    """Checks such a request in the server, and pins down whatever could change while it waits."""
+    run: Callable[[Mapping[str, Any], Context], Any]
+    """Does the order's request in a child process, and returns the result. It may be run more than once."""
+
+
+KINDS = {compiling.KIND: Kind(compiling.Request, compiling.order, compiling.run)}

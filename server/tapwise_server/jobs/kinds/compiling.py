@@ -1,0 +1,127 @@
+"""The `compile` job: one version's executables for one target."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tapwise_export.compiling import devices, shapes, targets
+from tapwise_export.compiling.builder import Builder
+from tapwise_export.compiling.report import Report
+from tapwise_export.compiling.targets import Target
+from tapwise_lowering.errors import InputError
+from tapwise_server.jobs import queues
+from tapwise_server.jobs.board import Board, Order
+from tapwise_server.jobs.context import Context
+from tapwise_server.services import Services
+from tapwise_server.store.bundles import Bundles
+from tapwise_server.store.executables import Executables
+from tapwise_server.store.versions import Version
+
+KIND = "compile"
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    model: str
+    version: int | str | None = None
+    target: str | None = None
+    """The server's own by default."""
+    target_description: str | None = None
+    shapes: list[str | dict[str, int | list[int]]] = Field([], max_length=shapes.MAX_SHAPES)
+    precision: str | None = None
+    backward: bool = True
+
+
+def order(request: Request, services: Services) -> Order:
+    version = services.store.registry.get(request.model, request.version)
+    if request.target_description is None:
+        target = services.target if request.target is None else targets.named(request.target)
+    elif request.target in (None, "cuda"):
+        target = targets.described(request.target_description)
+    else:
+        raise InputError(f"a target_description goes with the target cuda, got {request.target[:80]!r}")
+    sizes = version.shapes
+    if request.shapes:
+        sizes = shapes.resolve(services.bundles.graph(version), version.sample_sizes, request.shapes)
+    return order_for(
+        version, target, sizes, request.precision or services.precision_for(target), request.backward
+    )
+
+
+def order_for(
+    version: Version,
+    target: Target,
+    sizes: Sequence[Mapping[str, int]],
+    precision: str,
+    backward: bool = True,
+    *,
+    urgent: bool = False,
+    rejected: Mapping[str, str] | None = None,
+) -> Order:
+    target.check_precision(precision)
+    request = {
+        "model": version.model,
+        "version": version.version,
+        "target": target.name,
+        "shapes": [dict(each) for each in sizes],
+        "precision": precision,
+        "backward": backward,
+        **({"target_description": target.description} if target.description else {}),
+        **({"rejected": dict(rejected)} if rejected else {}),
+    }
+    queue = (
+        queues.for_device(target) if target.means_attached else queues.for_compiler(target.platform, urgent)
+    )
+    return Order(KIND, request, queue, len(sizes) * (1 + backward))
+
+
+def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
+    version = context.store.registry.get(request["model"], request["version"])
+    if context.accelerator:
+        device = devices.open_accelerator(context.accelerator)
+    else:
+        device = devices.without_hardware(Target(request["target"], request.get("target_description")))
+    shelf = _PoolShelf(Executables(context.store), context, version.graph)
+    with Bundles(context.store).opened(version) as bundle:
+        builder = Builder(bundle, device, shelf, request["precision"], request.get("rejected", {}))
+        reports = builder.build_all(request["shapes"], request["backward"], context.progress)
+    result = {"model": version.model, "version": version.version, "target": device.target.name}
+    every = [report for forward in reports for report in (forward, forward["backward"]) if report]
+    if any(report["cross_compiled"] for report in every):
+        result["replaced_by"] = _order_on_device(request, device.target, len(every), context)
+    return {**result, "executables": reports}
+
+
+def _order_on_device(request: Mapping[str, Any], target: Target, steps: int, context: Context) -> str | None:
+    """XLA tunes only with the device at hand, so a worker that has it compiles the same again."""
+    board, queue = Board(context.store.database), queues.for_device(target)
+    if queue not in board.roster.queues():
+        return None
+    with context.store.database.writing() as connection:
+        connection.execute(context.fence).one()
+        return board.submit_in(
+            connection, Order(KIND, dict(request), queue, steps), f"after {context.delivery.job}"
+        ).id
+
+
+@dataclass(frozen=True)
+class _PoolShelf:
+    executables: Executables
+    context: Context
+    graph: str
+
+    def find(self, key: str) -> Report | None:
+        return self.executables.find(key)
+
+    def read(self, report: Report) -> bytes:
+        return self.executables.read(report)
+
+    def claim(self, key: str) -> AbstractContextManager[Any]:
+        return self.context.claim(key, "compiling the same executable")
+
+    def put(self, payload: bytes, report: Report) -> Report:
+        return self.executables.put(payload, report, self.graph, self.context.fence)

@@ -1,0 +1,36 @@
+"""Which queue a job waits in, and what would serve that queue."""
+
+from tapwise_export.compiling import hardware
+from tapwise_export.compiling.targets import Target
+
+URGENT = ".urgent"
+"""For what a server is waiting on. A worker runs one job of each queue, so these wait behind no long job."""
+_DEVICE = "device."
+
+
+def for_compiler(platform: str, urgent: bool = False) -> str:
+    """An executable for the CPU is one for this process's CPU, so only its like can make it."""
+    name = f"cpu.{hardware.cpu_id()}" if platform == "cpu" else platform
+    return name + URGENT * urgent
+
+
+def for_device(target: Target) -> str:
+    return _DEVICE + target.name
+
+
+def device_of(queue: str) -> Target | None:
+    return Target(queue.removeprefix(_DEVICE)) if queue.startswith(_DEVICE) else None
+
+
+def unserved(queue: str) -> str:
+    """What to tell of a job in a queue that no living worker listens to."""
+    if device := device_of(queue):
+        platform, where = device.platform, f"on a machine with a {device.name} device"
+    elif (platform := queue.partition(".")[0]) == "cpu":
+        where = "on a machine with the same CPU features as the server's"
+    else:
+        where = f"after `{hardware.install_command(platform)}`"
+    return (
+        f"no live worker can take this job. Start one with `tapwise worker --target {platform}` {where}, "
+        "with the server's --data-dir, or its TAPWISE_DATABASE_URL and TAPWISE_STORE_URL."
+    )

@@ -1,0 +1,88 @@
+"""A job's row and its events, which change together."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tapwise_server.store.database import Database
+from tapwise_server.store.tables import events, jobs
+
+ACTIVE = ("queued", "running")
+STATES = (*ACTIVE, "succeeded", "failed", "cancelled")
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    id: str
+    kind: str
+    request: dict[str, Any]
+    queue: str
+    state: str
+    delivery: int
+    crashes: int
+    events: int
+    progress: dict[str, Any]
+    idempotency_key: str | None
+    fingerprint: str | None
+    """Of the request as it was submitted."""
+    worker: str | None
+    waiting: str | None
+    result: Any
+    error: str | None
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+
+    def to_json(self) -> dict[str, Any]:
+        shown = (
+            "id",
+            "kind",
+            "state",
+            "progress",
+            "result",
+            "error",
+            "waiting",
+            "request",
+            "worker",
+            "crashes",
+        )
+        return {name: getattr(self, name) for name in (*shown, "created_at", "started_at", "finished_at")}
+
+
+class Delivery(NamedTuple):
+    """The right to run a job. It ends when the job's delivery number moves on."""
+
+    job: str
+    number: int
+
+    def current(self, *states: str) -> sa.Select[Any]:
+        """Finds the job's row while this delivery holds."""
+        return jobs.select().where(
+            jobs.c.id == self.job, jobs.c.delivery == self.number, jobs.c.state.in_(states)
+        )
+
+
+def locked(connection: sa.Connection, query: sa.Select[Any]) -> Job | None:
+    row = connection.execute(query.with_for_update()).first()
+    return Job(**row._asdict()) if row else None
+
+
+def change(
+    database: Database, connection: sa.Connection, job: Job, note: str | None = None, **values: Any
+) -> Job:
+    """Update a locked job, and tell of it in an event."""
+    if (state := values.get("state")) is not None:
+        values = {"waiting": None, "finished_at": None if state in ACTIVE else database.now, **values}
+    update = jobs.update().where(jobs.c.id == job.id).values(**values, events=job.events + 1)
+    job = Job(**connection.execute(update.returning(jobs)).one()._asdict())
+    data = {name: getattr(job, name) for name in ("state", "progress", "waiting", "error", "result")}
+    event = {
+        "job": job.id,
+        "number": job.events,
+        "type": "state" if state else "progress",
+        "at": database.now,
+    }
+    connection.execute(events.insert().values(**event, data={**data, "note": note}))
+    return job

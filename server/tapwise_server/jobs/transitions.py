@@ -1,0 +1,71 @@
+"""What a worker does to a job's row. Each change holds only while the worker's delivery does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from tapwise_server.jobs import records
+from tapwise_server.jobs.board import Board
+from tapwise_server.jobs.records import ACTIVE, Delivery, Job
+from tapwise_server.store.database import Database
+from tapwise_server.store.tables import jobs
+
+MAX_CRASHES = 3
+
+
+class Transitions:
+    def __init__(self, database: Database, board: Board) -> None:
+        self._database, self._board = database, board
+
+    def current(self, delivery: Delivery) -> Job | None:
+        row = self._database.row(delivery.current(*ACTIVE))
+        return Job(**row._asdict()) if row else None
+
+    def start(self, delivery: Delivery, worker: str) -> Job | None:
+        with self._database.writing() as connection:
+            job = records.locked(connection, delivery.current(*ACTIVE))
+            if job is not None and job.state == "queued":
+                started: dict[str, Any] = {
+                    "state": "running",
+                    "worker": worker,
+                    "started_at": self._database.now,
+                }
+                return records.change(self._database, connection, job, **started)
+            if job is not None and job.worker != worker:  # DBOS took this delivery from a dead worker
+                self._crashed(connection, job, _died(job))
+                return None
+            return job
+
+    def update(self, delivery: Delivery, **values: Any) -> None:
+        with self._database.writing() as connection:
+            if job := records.locked(connection, delivery.current(*ACTIVE)):
+                records.change(self._database, connection, job, **values)
+
+    def hand_back(self, delivery: Delivery, note: str, delay: float = 0, waiting: str | None = None) -> None:
+        """Through no fault of the job's, so it is not counted."""
+        with self._database.writing() as connection:
+            if job := records.locked(connection, delivery.current(*ACTIVE)):
+                self._board.requeue(connection, job, note, delay, waiting=waiting)
+
+    def crashed(self, delivery: Delivery, cause: str) -> None:
+        with self._database.writing() as connection:
+            if job := records.locked(connection, delivery.current("running")):
+                self._crashed(connection, job, cause)
+
+    def take_over(self, dead: Sequence[str]) -> None:
+        query = jobs.select().where(jobs.c.state == "running", jobs.c.worker.in_(dead))
+        for job in (Job(**row._asdict()) for row in self._database.rows(query)):
+            self.crashed(Delivery(job.id, job.delivery), _died(job))
+
+    def _crashed(self, connection: sa.Connection, job: Job, cause: str) -> None:
+        crashes = job.crashes + 1
+        if crashes < MAX_CRASHES:
+            self._board.requeue(connection, job, cause, crashes=crashes)
+        else:
+            error = f"the job's process died {crashes} times. The last time, {cause}"
+            records.change(self._database, connection, job, state="failed", crashes=crashes, error=error)
+
+
+def _died(job: Job) -> str:
+    return f"its worker {job.worker} stopped answering"

@@ -1,0 +1,118 @@
+"""A worker: it finds what it can do, listens to those queues, and takes over from the dead."""
+
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from dbos import DBOS
+
+from tapwise_export.compiling import hardware, targets
+from tapwise_export.compiling.targets import PLATFORMS, Target
+from tapwise_export.errors import summary
+from tapwise_server.jobs import engine, queues, supervisor
+from tapwise_server.jobs.board import Board
+from tapwise_server.jobs.deliverer import Deliverer
+from tapwise_server.jobs.records import Delivery
+from tapwise_server.jobs.roster import Member
+from tapwise_server.jobs.transitions import Transitions
+from tapwise_server.settings import Settings
+from tapwise_server.store.database import Outage
+from tapwise_server.store.store import Store
+
+BEATS_A_LEASE = 10
+_TIDY_SECONDS = 3600
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    """One to a process, since DBOS is. Children inherit JAX_PLATFORMS, which should be `cpu`."""
+
+    def __init__(self, settings: Settings, wanted: Sequence[str] = (), devices: bool = True) -> None:
+        """`wanted` narrows it to the platforms of those targets. Without `devices` it never opens one."""
+        platforms = list(dict.fromkeys(targets.named(name).platform for name in wanted))
+        for platform in platforms:
+            hardware.require_compiler(platform)
+        platforms = platforms or [platform for platform in PLATFORMS if hardware.compiler(platform)]
+        accelerators = {p: found for p in platforms if devices and (found := hardware.attached(p))}
+        listening = [queues.for_compiler(p, urgent) for p in platforms for urgent in (False, True)]
+        listening += [
+            queues.for_device(t) for p, found in accelerators.items() for t in (Target(p), found.target)
+        ]
+        self.member = Member(
+            id=f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            targets=[
+                target.name
+                for target in map(Target, targets.NAMES)
+                if target.platform in (accelerators if target.means_attached else platforms)
+            ],
+            devices=[found.target.name for found in accelerators.values()],
+            queues=listening,
+        )
+        self._lease, self._store = settings.lease_seconds, Store(settings)
+        self._store.prepare()
+        engine.migrate(self._store.database)
+        self._board = Board(self._store.database)
+        self._transitions = Transitions(self._store.database, self._board)
+        self._deliverer = Deliverer(self.member.id, settings, self._store, self._transitions, accelerators)
+
+    def run(self, stop: threading.Event, ready: Callable[[], None] = lambda: None) -> None:
+        """Work until `stop` is set. Running jobs then go back to their queues."""
+        supervisor.warm_up()
+        self._board.roster.beat(self.member, self._lease)  # first, so that no job is ever held by a stranger
+        try:
+            self._launch()
+            ready()
+            self._beat_until(stop)
+        finally:
+            self._deliverer.stopping.set()
+            DBOS.destroy(workflow_completion_timeout_sec=5)
+            with suppress(*Outage):  # expired and not removed: others then recover whatever it still holds
+                self._board.roster.beat(self.member, 0)
+
+    def _launch(self) -> None:
+        DBOS(config=engine.worker_config(self._store.database, self.member.id))
+
+        @DBOS.workflow(name=engine.WORKFLOW, max_recovery_attempts=None)  # the job's row counts crashes
+        def deliver(job: str, number: int) -> None:
+            self._deliverer.deliver(Delivery(job, number))
+
+        DBOS.listen_queues(self.member.queues)
+        DBOS.launch()
+        for queue in self.member.queues:
+            interval = 0.1 if queue.startswith("cpu") else 0.25  # each queue is polled apart, even when idle
+            DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=interval)
+
+    def _beat_until(self, stop: threading.Event) -> None:
+        unbroken_since = last_beat = tidied = time.monotonic()
+        reachable = True
+        while not stop.wait(self._lease / BEATS_A_LEASE):
+            try:
+                self._board.roster.beat(self.member, self._lease)
+                now = time.monotonic()
+                if not reachable or now - last_beat > self._lease / 2:
+                    unbroken_since = now
+                last_beat, reachable = now, True
+                # After an outage everyone looks dead, until they have had a whole lease to beat again.
+                if now - unbroken_since >= self._lease:
+                    self._take_over()
+                if now - tidied > _TIDY_SECONDS:
+                    tidied = now
+                    self._board.deliveries.forget_finished()
+            except Outage as error:
+                if reachable:
+                    log.warning("Waiting for the database: %s", summary(error, lines=1))
+                reachable = False
+
+    def _take_over(self) -> None:
+        if dead := self._board.roster.dead():
+            self._transitions.take_over(dead)
+            DBOS.recover_workflows(dead)  # deliveries that they had taken but not yet started
+            self._board.roster.remove(dead)

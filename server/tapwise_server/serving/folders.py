@@ -1,0 +1,62 @@
+"""Bundles that are named on the command line, on their way into the registry."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tapwise_export.archive import MANIFEST
+from tapwise_export.bundle import Bundle
+from tapwise_export.compiling import keys, shapes
+from tapwise_lowering.errors import InputError
+from tapwise_lowering.signature import check_names
+from tapwise_server.jobs.board import fingerprint
+from tapwise_server.jobs.kinds.compiling import order_for
+from tapwise_server.services import Services
+from tapwise_server.store.versions import Version, check_name
+
+
+class Folder(NamedTuple):
+    name: str
+    bundle: Bundle
+    shapes: list[dict[str, int]]
+
+
+def open_folders(paths: Sequence[Path], declared: Sequence[str]) -> list[Folder]:
+    """A shape is for every model, or with `NAME:` before it for one."""
+    named: dict[str, Path] = {}
+    for path in paths:
+        name = Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
+        if name in named:
+            raise InputError(f"{named[name]} and {path} would both be served as {name!r}")
+        named[name] = path
+    if declared and not named:
+        raise InputError("--shape needs a bundle to serve. For a pushed model, give it to `tapwise push`.")
+    scoped = [re.fullmatch(r"(?:([^=:]+):)?(.*)", text, re.DOTALL) for text in declared]
+    check_names("model", [m[1] for m in scoped if m and m[1]], named, complete=False)
+    folders = []
+    for name, path in named.items():
+        bundle = Bundle(path)
+        check_name(name)
+        own = [m[2] for m in scoped if m and m[1] in (None, name)]
+        try:
+            folders.append(Folder(name, bundle, shapes.resolve(bundle.graph, bundle.sample_sizes, own)))
+        except InputError as error:
+            hint = " Write --shape NAME:SHAPE for one model alone." * (len(named) > 1)
+            raise InputError(f"{name}: {error}{hint}") from None
+    return folders
+
+
+def register(folder: Folder, services: Services) -> Version:
+    """The same content makes no new version, and the same compiles no new job."""
+    with services.store.scratch.folder() as copy:  # a copy, since the user may change the folder later
+        for path in (MANIFEST, *folder.bundle.manifest.files):
+            (copy / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder.bundle.path / path, copy / path)
+        version = services.bundles.publish(folder.name, copy, folder.shapes, reuse=True)
+    order = order_for(version, services.target, folder.shapes, services.settings.precision)
+    identity = fingerprint({**order.request, **keys.toolchain(services.target.platform)})
+    services.board.submit(order, f"serve {identity}")
+    return version

@@ -1,0 +1,45 @@
+"""The settings of the server and the workers. Each is also a TAPWISE_* variable."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tapwise_lowering.errors import InputError
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TAPWISE_", env_ignore_empty=True, frozen=True)
+
+    data_dir: Path = Path(".tapwise")
+    database_url: str | None = Field(None, repr=False)
+    store_url: str | None = None
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    token: str | None = Field(None, repr=False, min_length=16, pattern=r"^[!-~]+$")
+    device: Literal["cpu", "cuda", "tpu"] = "cpu"
+    precision: Literal["full", "tf32", "bf16"] = "full"
+    worker: bool = True
+    """Whether the server starts a worker of its own."""
+    max_body_mb: int = Field(256, ge=1)
+    max_upload_mb: int = Field(16384, ge=1)
+    compile_wait_seconds: float = Field(300, gt=0)
+
+    job_seconds: float = Field(3600, gt=0)
+    job_memory_mb: int | None = Field(None, ge=1)
+    """None is three quarters of the machine's memory."""
+    lease_seconds: float = Field(15, ge=1)
+    """A worker that is silent for this long counts as dead."""
+
+    @classmethod
+    def read(cls, **given: Any) -> "Settings":
+        """From the environment, with the given values that are not None on top."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            got = "" if name == "token" else f", got {first['input']!r}"
+            raise InputError(f"{name} (TAPWISE_{name.upper()}): {first['msg']}{got}") from None

@@ -1,0 +1,103 @@
+"""Bundles into the store, and out of it."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tapwise_export import archive, storage
+from tapwise_export.bundle import Bundle
+from tapwise_export.compiling import keys, shapes
+from tapwise_export.errors import BundleError
+from tapwise_export.manifest import GRAPH
+from tapwise_lowering.graph import Graph
+from tapwise_lowering.interpreter import check_supported
+from tapwise_server.errors import ServingError
+from tapwise_server.store.store import Store
+from tapwise_server.store.versions import Version, check_name, stored_name
+
+
+class Bundles:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._graph = lru_cache(maxsize=64)(self._read_graph)
+
+    def publish(
+        self,
+        name: str,
+        folder: Path,
+        declared: Sequence[shapes.Declared] = (),
+        *,
+        parent: int | None = None,
+        job: str | None = None,
+        reuse: bool = False,
+        alongside: Callable[[sa.Connection, Version], None] = lambda connection, version: None,
+    ) -> Version:
+        """Check a scratch folder as a bundle, and make it a version.
+
+        `alongside` runs in the transaction that makes a new version.
+        """
+        check_name(name)
+        try:
+            bundle = Bundle(folder)
+        except BundleError as error:  # its paths mean nothing to whoever sent it
+            raise BundleError(
+                str(error).replace(f"{folder}/", "").replace(str(folder), "the upload")
+            ) from None
+        check_supported(bundle.graph.nodes)
+        digests = {**bundle.manifest.files, archive.MANIFEST: storage.digest(folder / archive.MANIFEST)}
+        fields = {
+            "model": name,
+            "digest": digests[archive.MANIFEST],
+            "graph": keys.graph_key(bundle.graph),
+            "files": digests,
+            "size_bytes": sum((folder / path).stat().st_size for path in digests),
+            "sample_sizes": bundle.sample_sizes,
+            "shapes": shapes.resolve(bundle.graph, bundle.sample_sizes, declared),
+            "parent": parent,
+            "job": job,
+        }
+        sources = {stored_name(digest): folder / path for path, digest in digests.items()}
+        with self._store.files.adding(sources) as keep, self._store.database.writing() as connection:
+            version, is_new = self._store.registry.add(connection, fields, keep, reuse)
+            if is_new:
+                alongside(connection, version)
+        return version
+
+    def graph(self, version: Version) -> Graph:
+        with _stored(version):
+            return self._graph(version.file(GRAPH))
+
+    @contextmanager
+    def opened(self, version: Version) -> Iterator[Bundle]:
+        with self._store.scratch.folder() as folder:
+            with _stored(version):
+                for path in version.files:
+                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                    self._store.files.backend.fetch(version.file(path), folder / path)
+                bundle = Bundle(folder)
+            yield bundle
+
+    def zipped(self, version: Version) -> Iterator[bytes]:
+        backend = self._store.files.backend
+        with _stored(version):  # now, while an error can still be answered
+            for path in version.files:
+                backend.size(version.file(path))
+        return archive.zipped((path, backend.chunks(version.file(path))) for path in version.files)
+
+    def _read_graph(self, name: str) -> Graph:
+        return Graph.from_json(json.loads(b"".join(self._store.files.backend.chunks(name))))
+
+
+@contextmanager
+def _stored(version: Version) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, BundleError, json.JSONDecodeError) as error:
+        raise ServingError(
+            f"the stored files of {version} are missing or damaged ({error}). Check that every process has "
+            "the same TAPWISE_STORE_URL. Pushing the same bundle again mends them."
+        ) from None
