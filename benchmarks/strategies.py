@@ -5,7 +5,7 @@ no device, and the compiler's own estimates are shown.
 """
 
 import argparse
-import os
+import math
 import statistics
 import timeit
 from collections.abc import Callable, Iterator
@@ -15,10 +15,12 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 
 from benchmarks.cases import CASES, Case
 from tapwise_export.allocator import keep_freed_memory
+from tapwise_export.compiling import devices
+from tapwise_export.compiling.executable import estimated_seconds
+from tapwise_export.compiling.targets import Target
 from tapwise_lowering import ops
 from tapwise_lowering.dtypes import FLOAT32
 from tapwise_lowering.taps import chooser, lower
@@ -27,13 +29,6 @@ from tapwise_lowering.taps.strategies import matrix
 Measure = Callable[[Any, tuple[int, ...]], float]
 """Milliseconds for a jitted function on an input of a shape."""
 
-_TPU_WITHOUT_A_DEVICE = {
-    "JAX_PLATFORMS": "cpu",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-}
-
 
 def timed(platform: str, function: Any, shape: tuple[int, ...]) -> float:
     x = jax.device_put(np.random.default_rng(0).random(shape, np.float32), jax.devices(platform)[0])
@@ -41,15 +36,14 @@ def timed(platform: str, function: Any, shape: tuple[int, ...]) -> float:
 
 
 def tpu_estimator() -> Measure:
-    os.environ.update(_TPU_WITHOUT_A_DEVICE)
     jax.config.update("jax_platforms", "cpu")
-    sharding = jax.sharding.SingleDeviceSharding(topologies.get_topology_desc("v5e:2x2", "tpu").devices[0])
+    sharding = jax.sharding.SingleDeviceSharding(devices.without_hardware(Target("tpu:v5e")).handle)
 
     def estimate(function: Any, shape: tuple[int, ...]) -> float:
         # The estimate would count a product's NaN guard, which does not run for finite inputs.
         with mock.patch.object(matrix, "redo_if", lambda spoiled, y, compute: y):
             lowered = function.lower(jax.ShapeDtypeStruct(shape, FLOAT32, sharding=sharding))
-        return float(lowered.compile().cost_analysis()["optimal_seconds"]) * 1e3
+        return (estimated_seconds(lowered.compile()) or math.nan) * 1e3
 
     return estimate
 

@@ -9,6 +9,12 @@ import torch
 
 import tapwise
 from tapwise.demo.model import UNet
+from tests import services
+from tests.models import Scaler
+
+for _name in [name for name in os.environ if name.startswith(("TAPWISE_", "AWS_"))]:
+    if not _name.startswith("TAPWISE_TEST_"):  # no test may reach a real database or store
+        del os.environ[_name]
 
 torch.set_num_threads(2)  # with one thread PyTorch picks other resize kernels
 
@@ -36,3 +42,39 @@ def unet(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "unet"
     dynamic = {"x": {0: "batch", 2: "height", 3: "width"}}
     return model.eval(), tapwise.export(model, (torch.randn(2, 3, 16, 16),), path, dynamic=dynamic)
+
+
+@pytest.fixture(scope="session")
+def scalers(tmp_path_factory):
+    """Two small models of one graph and other weights, each with its bundle."""
+    made = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        model, path = Scaler().eval(), tmp_path_factory.mktemp("models") / "scaler"
+        made.append(
+            (model, tapwise.export(model, (torch.randn(2, 2, 6, 6),), path, dynamic={"x": {0: "batch"}}))
+        )
+    return made
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with services.Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with services.s3(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture(params=["sqlite-folder", "postgres-s3"])
+def installation(request, tmp_path):
+    """The environment of a new, empty installation."""
+    environment = {"TAPWISE_DATA_DIR": str(tmp_path / "data")}
+    if request.param == "postgres-s3":
+        environment |= request.getfixturevalue("s3")
+        environment["TAPWISE_STORE_URL"] = f"s3://tapwise/{services.unique()}"
+        environment["TAPWISE_DATABASE_URL"] = request.getfixturevalue("postgres").new_database()
+    return environment

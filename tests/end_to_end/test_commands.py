@@ -18,7 +18,9 @@ TAPWISE = [sys.executable, "-m", "tapwise"]
 @contextmanager
 def serving(bundle):
     with subprocess.Popen(
-        [*TAPWISE, "serve", bundle, "--port", "0"], stdout=subprocess.PIPE, text=True
+        [*TAPWISE, "serve", bundle, "--port", "0", "--data-dir", bundle.parent / "data"],
+        stdout=subprocess.PIPE,
+        text=True,
     ) as server:
         try:
             address = re.search(r"http://(127\.0\.0\.1:\d+)", server.stdout.readline())[1]

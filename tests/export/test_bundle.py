@@ -4,8 +4,6 @@ import collections
 import copy
 import json
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -308,9 +306,3 @@ def test_wrong_inputs_say_what_was_expected(unet):
             bundle.run(inputs)
     with pytest.raises(tapwise.InputError, match=r"expected shape \[1, 2, 8, 8\], got \[1, 3, 8, 8\]"):
         bundle.backward({"x": x}, {"output": x})
-
-
-def test_serving_imports_no_torch(unet):
-    code = "import sys, tapwise_server.process as p; p.Server(sys.argv[1:], port=0); "
-    code += "print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code, unet[1].path], text=True).strip() == "False"

@@ -12,6 +12,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import tapwise
 from tapwise_server.process import Server
+from tapwise_server.settings import Settings
 from tests.support import assert_matches, in_torch, noise
 
 DTYPES = ["bool", "uint8", "int64", "float16", "bfloat16", "float32", "float64"]
@@ -31,7 +32,8 @@ def url(unet, tmp_path_factory):
     relu = tapwise.export(
         torch.nn.ReLU(), (noise(2, 3),), folder / "relu", formats=[], dynamic={"input": {0: "n"}}
     )
-    with Server([unet[1].path, echo.path, relu.path], port=0, max_body_mb=1).in_background() as address:
+    settings = Settings(data_dir=folder / "data", port=0, max_body_mb=1)
+    with Server(settings, [unet[1].path, echo.path, relu.path]).in_background() as address:
         yield address
 
 
@@ -173,6 +175,6 @@ def test_unknown_model_and_route(url):
 
 def test_a_port_in_use_and_two_models_of_one_name(url, unet):
     with pytest.raises(tapwise.InputError, match="cannot listen"):
-        Server([], port=int(url.rsplit(":", 1)[1]))
+        Server(Settings(port=int(url.rsplit(":", 1)[1])))
     with pytest.raises(tapwise.InputError, match="both be served as 'unet'"):
-        Server([unet[1].path] * 2, port=0)
+        Server(Settings(port=0), [unet[1].path] * 2)

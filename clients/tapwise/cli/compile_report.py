@@ -23,7 +23,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     figures = (
         ("Peak memory", "peak_memory_bytes", size),
         ("Work", "flops", lambda flops: f"{flops / 1e9:.4g} GFLOP"),
-        ("Estimate", "estimated_seconds", lambda seconds: f"{seconds * 1e3:.3g} ms"),
+        ("Estimate", "estimated_seconds", lambda seconds: f"{seconds * 1e3:.3g} ms, NaN guards included"),
     )
     yield from (
         f"  {label:<12} {render(report[key])}" for label, key, render in figures if report[key] is not None

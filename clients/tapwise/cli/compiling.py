@@ -5,6 +5,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -88,11 +89,21 @@ def _here(
         for device in chosen:
             hardware.require_compiler(device.target.platform)
         shelf = FolderShelf(private_folder(data_dir) / "compiled")
-        with stages("Compiling") as show:
+        with _interruptible() as thread, stages("Compiling") as show:
             for device in chosen:
-                builder = Builder(bundle, device, shelf, precision)
-                reports += builder.build_all(sizes, backward, lambda _, __, stage: show(f"Compiling {stage}"))
+                build = Builder(bundle, device, shelf, precision).build_all
+                reports += thread.submit(build, sizes, backward, lambda _, __, stage: show(stage)).result()
     return reports
+
+
+@contextmanager
+def _interruptible() -> Iterator[ThreadPoolExecutor]:
+    """XLA heeds no signal while it compiles, so it gets a thread that the process can leave behind."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            yield thread
+        except (KeyboardInterrupt, SystemExit) as stop:
+            os._exit(stop.code if isinstance(stop, SystemExit) and isinstance(stop.code, int) else 130)
 
 
 def _open(target: "Target", held: ExitStack) -> "Device":

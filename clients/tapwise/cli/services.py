@@ -68,13 +68,19 @@ def worker(
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
+    health: Annotated[
+        bool, typer.Option("--health", help="Only check that a worker of this host is alive.")
+    ] = False,
 ) -> None:
     """Run jobs for the servers that share this data folder, or this database and store."""
-    from tapwise_server.jobs.worker import Worker
+    from tapwise_server.jobs.worker import Worker, check_health
     from tapwise_server.settings import Settings
 
     _log_to_stderr()
     settings = Settings.read(data_dir=data_dir, job_seconds=job_seconds, job_memory_mb=job_memory_mb)
+    if health:
+        check_health(settings)
+        return
     pool_worker, stop = Worker(settings, target or []), threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         # From another thread, since the main one may hold the event's lock when the signal comes.

@@ -28,13 +28,12 @@ class Device:
 
     @property
     def memory(self) -> int | None:
-        """Bytes. None for a TPU that is not here, whose compiler checks the fit itself."""
         if self.target.platform == "cpu":
             return int(psutil.virtual_memory().total)
         if self.attached:
             limit: int | None = (self.handle.memory_stats() or {}).get("bytes_limit")
             return limit
-        return targets.gpu_memory(self.target)
+        return targets.memory(self.target)
 
 
 CPU = Device(Target("cpu"), attached=True)
@@ -76,6 +75,8 @@ def _stand_in(target: Target) -> Any:
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", tpu.accelerator_type)
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         options: dict[str, Any] = {"topology_name": tpu.topology}
+        if tpu.chip_config:  # both cores of a chip as one device, as JAX opens it
+            options["chip_config_name"] = tpu.chip_config
     else:
         options = {"topology": "1x1x1", "target_config": targets.gpu_description(target)}
     jax.devices()  # registers the plug-ins

@@ -1,6 +1,7 @@
 """Compiles one program for one device to bytes, and loads such bytes."""
 
 import hashlib
+import math
 import pickle
 import time
 from collections.abc import Mapping
@@ -48,8 +49,9 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
     arguments = [
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in program.abstract_arguments(sizes)
     ]
-    # Before compiling, since the tables of an absurd shape would exhaust this machine first.
-    _check_fit(sum(a.size * a.dtype.itemsize for a in arguments), device, what)
+    # Before compiling too, since a compiler can take hours over an absurd shape.
+    ends = [*program.arguments, *(() if program.gradients else program.graph.outputs)]
+    _check_fit(sum(math.prod(shape_at(spec, sizes)) * spec.dtype.itemsize for spec in ends), device, what)
     with full_width():
         traced = program.jitted().trace(*arguments)
         try:
@@ -76,7 +78,7 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
         size_bytes=len(payload),
         peak_memory_bytes=peak,
         flops=_known(costs.get("flops")),
-        estimated_seconds=_known(costs.get("optimal_seconds")),
+        estimated_seconds=estimated_seconds(compiled),
         strategies=[asdict(choice) for choice in strategies],
         verdict=Verdict(ran=False, checked=False, note=f"no {target.name} device was at hand"),
     )
@@ -99,6 +101,14 @@ def load(payload: bytes, report: Report, device: Device) -> Executable:
     except Exception as error:  # unpickling fails in any way
         raise BrokenExecutableError(f"it does not load: {summary(error, lines=1)}") from error
     return loaded
+
+
+def estimated_seconds(compiled: Any) -> float | None:
+    seconds = (compiled.cost_analysis() or {}).get("optimal_seconds")
+    if seconds is None:
+        return None
+    # The TPU compiler knows no cost for this op of its own, which moves no data.
+    return _known(seconds + compiled.as_text().count('custom_call_target="ConcatBitcast"'))
 
 
 def _known(figure: float | None) -> float | None:

@@ -20,13 +20,16 @@ class Tpu(NamedTuple):
     topology: str
     accelerator_type: str
     pci_device: str
+    gibibytes: float
+    """What the compiler may use of one chip's memory."""
+    chip_config: str = ""
 
 
 TPUS = {
-    "v4": Tpu("v4:2x2x1", "v4-8", "0x005e"),
-    "v5e": Tpu("v5e:2x2", "v5litepod-4", "0x0063"),
-    "v5p": Tpu("v5p:2x2x1", "v5p-8", "0x0062"),
-    "v6e": Tpu("v6e:2x2", "v6e-4", "0x006f"),
+    "v4": Tpu("v4:2x2x1", "v4-8", "0x005e", 30.75, "megacore"),
+    "v5e": Tpu("v5e:2x2", "v5litepod-4", "0x0063", 15.75),
+    "v5p": Tpu("v5p:2x2x1", "v5p-8", "0x0062", 95.74),
+    "v6e": Tpu("v6e:2x2", "v6e-4", "0x006f", 31.25),
 }
 NAMES = (*PLATFORMS, *(f"cuda:{name}" for name in GPUS), *(f"tpu:{name}" for name in TPUS))
 
@@ -109,6 +112,9 @@ def gpu_description(target: Target) -> str | None:
     return target.description or (GPUS[target.model].description() if target.model in GPUS else None)
 
 
-def gpu_memory(target: Target) -> int | None:
+def memory(target: Target) -> int | None:
+    """Bytes, of a GPU or a TPU."""
+    if target.platform == "tpu":
+        return int(TPUS[target.model].gibibytes * 2**30)
     found = re.search(r"^[^#\n]*device_memory_size\s*:\s*(\d+)", gpu_description(target) or "", re.MULTILINE)
     return int(found[1]) if found else None

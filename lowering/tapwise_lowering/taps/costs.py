@@ -45,14 +45,14 @@ COSTS = {
     ),
     # Reasoned, not measured: memory is the limit, and a thread's gathers hit its cache.
     "cuda": Costs(memory=1.0, rates={"gather": Rates(0.1, 0.1, 0.08)}, fuses_into=("gather",)),
-    # From the TPU compiler's estimates for v5e.
+    # Fitted to the TPU compiler's estimates for a v5e.
     "tpu": Costs(
         memory=1.0,
         rates={
-            "gather": Rates(2.0, 2.0, 2.0),
-            "polyphase": Rates(0.7, 0.7, 0.7),
-            "matrix": Rates(0.003, 0.003, 0.003),
-            "slices": Rates(0.3, 0.3, 0.3),
+            "gather": Rates(2.0, 0.9, 0.9),
+            "polyphase": Rates(0.5, 0.9, 0.9),
+            "matrix": Rates(0.002, 0.001, 0.001),
+            "slices": Rates(0.3, 0.4, 0.4),
         },
     ),
 }

@@ -10,18 +10,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dbos import DBOS
+from sqlalchemy.exc import DBAPIError
 
 from tapwise_export.compiling import hardware, targets
 from tapwise_export.compiling.targets import PLATFORMS, Target
 from tapwise_export.errors import summary
+from tapwise_server.errors import UnavailableError
 from tapwise_server.jobs import engine, queues, supervisor
 from tapwise_server.jobs.board import Board
 from tapwise_server.jobs.deliverer import Deliverer
 from tapwise_server.jobs.records import Delivery
-from tapwise_server.jobs.roster import Member
+from tapwise_server.jobs.roster import Member, Roster
 from tapwise_server.jobs.transitions import Transitions
 from tapwise_server.settings import Settings
-from tapwise_server.store.database import Outage
+from tapwise_server.store.database import Database, Outage
 from tapwise_server.store.store import Store
 
 BEATS_A_LEASE = 10
@@ -116,3 +118,13 @@ class Worker:
             self._transitions.take_over(dead)
             DBOS.recover_workflows(dead)  # deliveries that they had taken but not yet started
             self._board.roster.remove(dead)
+
+
+def check_health(settings: Settings) -> None:
+    database = Database(settings.database_url, settings.data_dir.expanduser())
+    try:
+        hosts = [worker["host"] for worker in Roster(database).living()]
+    except DBAPIError as error:
+        raise UnavailableError(f"the database {database} cannot be read: {summary(error, lines=1)}") from None
+    if socket.gethostname() not in hosts:
+        raise UnavailableError(f"no worker of {socket.gethostname()} is alive")

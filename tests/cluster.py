@@ -1,0 +1,121 @@
+"""Servers and workers as processes of their own, started by the installed command."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+
+import httpx
+import numpy as np
+import psutil
+
+from tapwise_export import archive
+from tests.services import eventually
+
+TAPWISE = [sys.executable, "-m", "tapwise"]
+
+
+def zipped(bundle):
+    files = [path for path in sorted(bundle.path.rglob("*")) if path.is_file()]
+    return b"".join(archive.zipped((str(p.relative_to(bundle.path)), archive.chunks_of(p)) for p in files))
+
+
+class Api(httpx.Client):
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=300, trust_env=False, **options)
+
+    def ok(self, method, path, **options):
+        response = self.request(method, path if path.startswith("/") else f"/api/v1/{path}", **options)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def push(self, bundle, name="scaler", **params):
+        return self.ok("POST", f"models/{name}/versions", content=zipped(bundle), params=params)
+
+    def submit(self, model="scaler", **fields):
+        return self.ok("POST", "jobs", json={"kind": "compile", "model": model, **fields})["id"]
+
+    def job(self, job):
+        return self.ok("GET", f"jobs/{job}")
+
+    def jobs(self):
+        return self.ok("GET", "jobs")["items"]
+
+    def until(self, job, condition):
+        return eventually(lambda: found if condition(found := self.job(job)) else None)
+
+    def finished(self, job, state="succeeded"):
+        found = self.until(job, lambda found: found["state"] not in ("queued", "running"))
+        assert found["state"] == state, found
+        return found
+
+    def events(self, job, **headers):
+        text = self.get(f"/api/v1/jobs/{job}/events", headers=headers).text
+        found = re.findall(r"^id: (\d+)\nevent: (\w+)\ndata: (.*)\n\n", text, re.MULTILINE)
+        return [{"id": int(number), "type": kind, **json.loads(data)} for number, kind, data in found]
+
+    def infer(self, model, x):
+        request = {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": x.tolist()}]}
+        (output,) = self.ok("POST", f"/v2/models/{model}/infer", json=request)["outputs"]
+        return np.array(output["data"], np.float32).reshape(output["shape"])
+
+
+class Cluster:
+    def __init__(self, environment, folder):
+        self.environment, self.folder, self.processes = os.environ | environment, folder, []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                family = (
+                    psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+                )
+                process.kill()
+                for member in family:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.wait()
+            print(process.args, process.log.read_text()[-3000:], sep="\n")
+
+    def start(self, command, **environment):
+        log = self.folder / f"process{len(self.processes)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                env=self.environment | environment,
+                stdout=file,
+                stderr=file,
+                cwd=self.folder,
+            )
+        process.log = log
+        self.processes.append(process)
+        return process
+
+    def said(self, process, pattern):
+        def found():
+            assert process.poll() is None, process.log.read_text()
+            return re.search(pattern, process.log.read_text())
+
+        return eventually(found)[1]
+
+    def serve(self, *arguments, **environment):
+        process = self.start([*TAPWISE, "serve", "--port", "0", *arguments], **environment)
+        return process, Api(self.said(process, r"Serving .* at (\S+)\n"))
+
+    def worker(self, *arguments, **environment):
+        return self.start([*TAPWISE, "worker", *arguments], **environment)
+
+    def worker_id(self, process):
+        return self.said(process, r"Worker (\S+) compiles")
+
+
+def job_process(worker):
+    """The child that runs a worker's job: a grandchild, since it is forked from a helper."""
+    return eventually(
+        lambda: [job for helper in psutil.Process(worker.pid).children() for job in helper.children()]
+    )[0]

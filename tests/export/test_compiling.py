@@ -1,0 +1,268 @@
+"""Executables: their cache, their checks and their reports."""
+
+import hashlib
+import json
+import pickle
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tapwise
+from tapwise_export import sketch
+from tapwise_export.compiling import executable, hardware, keys, shapes, targets
+from tapwise_export.compiling.builder import Builder
+from tapwise_export.compiling.devices import CPU
+from tapwise_export.compiling.gpus import GPUS
+from tapwise_export.compiling.ownership import DeviceBusyError, owned
+from tapwise_export.compiling.shelf import FolderShelf
+from tapwise_export.compiling.targets import Target
+from tapwise_export.errors import CompileError
+from tapwise_export.program import Program
+from tests.cluster import TAPWISE
+from tests.models import Scaler
+from tests.services import need_compiler
+from tests.support import assert_matches, in_torch, noise
+
+SAMPLE = {"batch": 2}
+
+
+def forward(bundle, precision="full"):
+    return Program(bundle.graph, bundle.manifest.weights, precision=precision)
+
+
+@pytest.fixture
+def builder(scalers, tmp_path):
+    return Builder(scalers[0][1], CPU, FolderShelf(tmp_path / "cache"))
+
+
+def build_all(builder, *sizes, backward=True):
+    return builder.build_all(sizes or [SAMPLE], backward, lambda *_: None)
+
+
+def test_the_report_and_the_stored_file(builder, scalers):
+    sample, other = build_all(builder, SAMPLE, {"batch": 5})
+    assert (sample["checked"], sample["note"], sample["error"] < 1e-5) == (True, "torch on the sample", True)
+    assert (other["checked"], other["note"]) == (True, "ONNX Runtime on the ONNX file")
+    assert (sample["backward"]["checked"], sample["backward"]["error"] < 1e-5) == (True, True)
+    assert (other["backward"]["ran"], other["backward"]["checked"]) == (True, False)
+    assert other["size_bytes"] == Path(other["executable"]).stat().st_size
+    assert other["peak_memory_bytes"] >= 4 * 5 * (2 * 6 * 6 + 3 * 12 * 12)
+    assert other["flops"] >= 2 * 5 * 3 * 2 * 9 * 36
+    taps = [
+        (s["node"], s["transposed"], s["result"]) for s in sample["backward"]["strategies"] if s["strategy"]
+    ]
+    assert taps[-2:] == [("upsample_bilinear2d", True, [2, 3, 6, 6]), ("pad", True, [2, 2, 6, 6])]
+
+    report, x = builder.shelf.find(other["key"]), noise(5, 2, 6, 6)
+    loaded = executable.load(builder.shelf.read(report), report, CPU)
+    values = builder.bundle.weights | {"x": x}
+    (y,) = loaded(*(values[spec.name] for spec in forward(builder.bundle).arguments))
+    assert_matches(np.asarray(y), in_torch(scalers[0][0], x))
+
+
+def test_the_key_follows_the_content_but_not_the_weights(scalers, unet, monkeypatch):
+    def key(bundle=scalers[0][1], sizes=SAMPLE, precision="full"):
+        return keys.executable_key(forward(bundle, precision), sizes, Target("cpu"))
+
+    assert key(scalers[1][1]) == key()
+    others = [key(), key(unet[1]), key(sizes={"batch": 3}), key(precision="bf16")]
+    monkeypatch.setattr(hardware, "cpu_id", lambda: "another")
+    others.append(key())
+    monkeypatch.setattr(hardware, "version_of", lambda name: "9.9")
+    others.append(key())
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
+    assert len({*others, key()}) == 7
+
+
+def test_requests_at_once_compile_once(builder):
+    with ThreadPoolExecutor(3) as pool:
+        reports = list(pool.map(lambda _: builder.build(forward(builder.bundle), SAMPLE), range(3)))
+    assert sorted(report.cached for report in reports) == [False, True, True]
+
+
+def _restock(builder, report, payload):
+    builder.shelf.put(payload, replace(report, sha256=hashlib.sha256(payload).hexdigest()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda b, r: Path(r.executable).unlink(), "file is missing"),
+        (lambda b, r: Path(r.executable).write_bytes(b.shelf.read(r)[:-9]), "changed or cut short"),
+        (lambda b, r: _restock(b, r, pickle.dumps((b"?", None, None))), "does not load"),
+        (lambda b, r: _restock(b, r, b.shelf.read(b.build(forward(b.bundle), {"batch": 3}))), "does not run"),
+        (lambda b, r: _restock(b, r, b.shelf.read(b.build(forward(b.bundle, "bf16"), SAMPLE))), "from torch"),
+        (lambda b, r: b.shelf.put(b.shelf.read(r), replace(r, cross_compiled=True)), "without the device"),
+    ],
+)
+def test_a_stored_executable_that_will_not_do_is_compiled_again(builder, damage, cause):
+    damage(builder, builder.build(forward(builder.bundle), SAMPLE))
+    again = builder.build(forward(builder.bundle), SAMPLE)
+    assert (again.cached, again.verdict.checked, cause in again.recompiled_because) == (False, True, True)
+    assert builder.build(forward(builder.bundle), SAMPLE).cached
+
+
+def test_an_executable_that_fails_twice_is_not_kept(builder, scalers):
+    mixed = tapwise.load(scalers[0][1].path)
+    mixed.weights = scalers[1][1].weights
+    with pytest.raises(CompileError, match=r"failed twice, so it is not kept: its 'output' is .* from torch"):
+        build_all(replace(builder, bundle=mixed))
+    assert builder.shelf.find(keys.executable_key(forward(mixed), SAMPLE, Target("cpu"))) is None
+
+
+def test_a_wrong_gradient_shows_in_the_sketch():
+    right = {"weight": noise(40, 40), "zero": noise(9) * 1e-9}
+    expected = sketch.of(right)
+    assert sketch.distance(sketch.of({**right, "zero": -right["zero"]}), expected)[1] < 1e-6
+    assert sketch.distance(sketch.of({**right, "weight": right["weight"] * 1.5}), expected) == (
+        "weight",
+        pytest.approx(0.5),
+    )
+    assert sketch.distance(sketch.of({**right, "zero": right["zero"] * np.nan}), expected) == ("zero", np.inf)
+
+
+def test_bf16_reports_its_measured_error(builder, scalers):
+    (report,) = build_all(replace(builder, precision="bf16"))
+    model, x = scalers[0][0], torch.tensor(builder.bundle.sample_inputs["x"])
+    with torch.no_grad():
+        narrow = F.conv2d(F.pad(x, (1,) * 4, "reflect").bfloat16(), model.conv.weight.bfloat16()).float()
+        rounded = F.interpolate(
+            (narrow + model.conv.bias[:, None, None]) * 2, scale_factor=2, mode="bilinear"
+        )
+        expected = float((rounded - model(x)).abs().max() / model(x).abs().max())
+    assert expected / 3 < report["error"] < expected * 3
+    assert 1e-4 < report["backward"]["error"] < 5e-2
+
+
+def test_what_a_target_cannot_do(builder, export):
+    with pytest.raises(
+        CompileError, match=r"x=\[2000000000, 2, 6, 6\] does not fit cpu: it needs at least 3,755"
+    ):
+        build_all(builder, {"batch": 2 * 10**9})
+    with pytest.raises(tapwise.InputError, match="cpu has no tf32"):
+        build_all(replace(builder, precision="tf32"))
+    wide = export(Scaler().double(), torch.randn(1, 2, 4, 4).double(), formats=[])
+    with pytest.raises(CompileError, match=r"tpu:v4 has no float64, which the model uses for 'conv.weight'"):
+        executable.check_dtypes(forward(wide), Target("tpu:v4"))
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [
+        ("x=1,3,32,64", (1, 32, 64)),
+        (" x = [1, 3, 32, 64] ", (1, 32, 64)),
+        ("1x3x32x64", (1, 32, 64)),
+        ("x=1×3×32×64", (1, 32, 64)),
+        ("batch=4, width=8", (4, 16, 8)),
+        ({"x": [1, 3, 8, 8]}, (1, 8, 8)),
+        ({"height": 24}, (2, 24, 16)),
+        ("x=1,3,32,30", "Nearest valid sizes: width=28 or 32"),
+        ("x=1,4,32,32", r"expected shape \[batch, 3, height, width\], got \[1, 4, 32, 32\]"),
+        ("bach=4", "Did you mean 'batch'"),
+        ("batch=4,5", "takes one size"),
+        ("batch=4 x=1,3,8,8", "batch is given as both 4 and 1"),
+        ("x=-1,3,8,8", "expected something like"),
+        ("", "expected something like"),
+        ("batch=99999999999", "sizes go from 0 to"),
+    ],
+)
+def test_declared_shapes(unet, declared, expected):
+    bundle = unet[1]
+    if isinstance(expected, str):
+        with pytest.raises(tapwise.InputError, match=expected):
+            shapes.resolve(bundle.graph, bundle.sample_sizes, [declared])
+    else:
+        (sizes,) = shapes.resolve(bundle.graph, bundle.sample_sizes, [declared, declared])
+        assert sizes == dict(zip(("batch", "height", "width"), expected, strict=True))
+
+
+def test_targets_as_people_write_them(tmp_path):
+    assert targets.from_command_line(" GPU:H100 ") == Target("cuda:h100")
+    with pytest.raises(tapwise.InputError, match="Did you mean 'tpu:v5e'"):
+        targets.from_command_line("v5e")
+    path, text = tmp_path / "card.txtpb", GPUS["a100"].description().replace("} ", "}\n")
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(text, encoding, newline="\r\n")
+        assert targets.from_command_line(f"cuda:{path}") == targets.described(text)
+    with pytest.raises(tapwise.InputError, match="unknown target"):  # a server reads no file
+        targets.named(f"cuda:{path}")
+    with pytest.raises(tapwise.InputError, match="has no runtime_version"):
+        targets.described(text.replace("runtime_version", "\n# runtime_version"))
+
+
+def test_an_accelerator_has_one_owner(tmp_path, monkeypatch):
+    monkeypatch.setenv("TAPWISE_LOCK_DIR", str(tmp_path / "locks"))
+    first, second = (hardware.Accelerator(Target("cuda:h100"), name) for name in ("GPU-1", "GPU-2"))
+    busy = pytest.raises(DeviceBusyError, match="cuda:h100 device is in use by a server")
+    with owned(first, "a server"), owned(second, "a job"), busy, owned(first, "a job"):
+        pass
+    with owned(first, "a job"):
+        assert "a job" in (tmp_path / "locks" / "GPU-1.owner").read_text()
+
+
+def command(tmp_path, bundle, *arguments):
+    arguments = ["compile", bundle.path, "--json", "--data-dir", tmp_path, *arguments]
+    return subprocess.run([*TAPWISE, *arguments], capture_output=True, text=True)
+
+
+def compiled(tmp_path, bundle, *arguments):
+    done = command(tmp_path, bundle, *arguments)
+    assert (done.returncode, "check of fit and cost" in done.stderr) == (0, True), done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("target", ["cuda:h100", "tpu:v5e"])
+def test_the_demo_model_compiles_with_the_real_compiler(unet, tmp_path, target):
+    need_compiler(platform := target.partition(":")[0])
+    (report,) = compiled(tmp_path, unet[1], "--target", target)
+    for each, count in ((report, 7), (report["backward"], 14)):
+        assert (each["target"], each["ran"], each["checked"], len(each["strategies"])) == (
+            target,
+            False,
+            False,
+            count,
+        )
+        assert each["peak_memory_bytes"] > 2 * 3 * 16 * 16 * 4
+        if platform == "tpu":
+            assert (0 < each["estimated_seconds"] < 0.01, each["flops"] > 0) == (True, True)
+        else:
+            assert Path(each["executable"]).stat().st_size == each["size_bytes"] > 10_000
+
+
+def test_every_gpu_and_a_users_own_in_tf32(scalers, tmp_path):
+    need_compiler("cuda")
+    (own := tmp_path / "own.txtpb").write_text(GPUS["a100"]._replace(name="Own", cores=40).description())
+    names = [f"cuda:{model}" for model in (*GPUS, own)]
+    reports = compiled(
+        tmp_path, scalers[0][1], "--no-backward", "--precision=tf32", *(f"--target={n}" for n in names)
+    )
+    assert [report["target"][:11] for report in reports] == [*names[:-1], "cuda:custom"]
+    assert len({report["sha256"] for report in reports}) >= 3  # three generations of GPU
+    assert all(1e-5 < report["error"] < 2**-10 and "on the CPU" in report["note"] for report in reports)
+
+
+def test_every_tpu(scalers, tmp_path):
+    need_compiler("tpu")
+    names = [f"tpu:{model}" for model in targets.TPUS]
+    reports = compiled(
+        tmp_path, scalers[0][1], "--no-backward", "--precision=bf16", *(f"--target={n}" for n in names)
+    )
+    assert [report["target"] for report in reports] == names
+    assert len({report["estimated_seconds"] for report in reports}) == len(names)
+
+
+@pytest.mark.parametrize("target", ["cuda:a100", "tpu:v5e"])
+def test_a_model_that_does_not_fit(scalers, tmp_path, target):
+    need_compiler(target.partition(":")[0])
+    done = command(tmp_path, scalers[0][1], "--target", target, "--shape", "batch=60000000")
+    assert (done.returncode, f"does not fit {target}" in done.stderr, "Traceback" in done.stderr) == (
+        1,
+        True,
+        False,
+    )
