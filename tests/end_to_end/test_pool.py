@@ -122,8 +122,7 @@ def test_crashes_cancelling_and_stopping(cluster, scalers):
     _, api = cluster.serve("--no-worker")
     (job,) = api.push(scalers[0][1], shape=[f"batch={n}" for n in range(3, 9)])["jobs"]
     for crashes in range(1, 4):
-        api.until(job, lambda found: found["state"] == "running")
-        eventually(lambda: api.job(job)["progress"].get("stage"))
+        api.until(job, lambda found: "stage" in found["progress"])
         job_process(worker).send_signal(signal.SIGSEGV)
         api.until(job, lambda found, crashes=crashes: found["crashes"] == crashes)
     assert "died 3 times. The last time, it was killed by SIGSEGV" in api.finished(job, "failed")["error"]

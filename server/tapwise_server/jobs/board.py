@@ -126,6 +126,7 @@ class Board:
     def requeue(self, connection: sa.Connection, job: Job, note: str, delay: float = 0, **values: Any) -> Job:
         self.deliveries.send(connection, job.queue, job.id, job.delivery + 1, delay)
         values |= {"state": "queued", "delivery": job.delivery + 1, "worker": None}
+        values["progress"] = {"step": job.progress["step"], "total": job.progress["total"]}
         return records.change(self._database, connection, job, note, **values)
 
     def _locked(self, connection: sa.Connection, job_id: str) -> Job:

@@ -82,9 +82,13 @@ class Worker:
     def _launch(self) -> None:
         DBOS(config=engine.worker_config(self._store.database, self.member.id))
 
+        @DBOS.step(name="run")
+        def run(job: str, number: int) -> None:
+            self._deliverer.deliver(Delivery(job, number))
+
         @DBOS.workflow(name=engine.WORKFLOW, max_recovery_attempts=None)  # the job's row counts crashes
         def deliver(job: str, number: int) -> None:
-            self._deliverer.deliver(Delivery(job, number))
+            run(job, number)
 
         DBOS.listen_queues(self.member.queues)
         DBOS.launch()
