@@ -98,7 +98,7 @@ def upload(remote: Remote, server: psutil.Process, folder: Path, megabytes: int)
     done.set()
     added = (max(resident) - resident[0]) / 1e6
     print(
-        f"An upload of {size / 1e9:.2f} GB takes {time.perf_counter() - before:.0f} s, and adds {added:.0f} MB"
+        f"Uploading {size / 1e9:.2f} GB takes {time.perf_counter() - before:.0f} s, and adds {added:.0f} MB"
     )
 
 

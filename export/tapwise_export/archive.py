@@ -15,6 +15,7 @@ from tapwise_export.errors import BundleError, TooLargeError
 CHUNK = 1 << 20
 MANIFEST = "manifest.json"
 MAX_MEMBERS = 1000
+MAX_NAME = 255
 MAX_JSON = 32 << 20
 """For the manifest and each graph, which are parsed in memory."""
 _MAX_DIRECTORY = 4 << 20
@@ -112,6 +113,10 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         name = member.filename.replace("\\", "/").removeprefix("./")
         if name and not is_inside(name.removesuffix("/")):
             raise BundleError(f"the zip file names {member.filename!r}, which is outside the bundle")
+        if len(name.encode()) > MAX_NAME:
+            raise TooLargeError(
+                f"a name in the zip file is over the limit of {MAX_NAME} bytes: {name[:60]!r}"
+            )
         if stat.S_ISLNK(member.external_attr >> 16):
             raise BundleError(f"{name!r} in the zip file is a link, which could lead outside the bundle")
         if name and not name.endswith("/"):

@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from tapwise_lowering.taps import chooser, lower
 from tapwise_lowering.taps.algebra import NUMPY
 from tapwise_lowering.taps.pad_maps import PAD_MAPS
 from tapwise_lowering.taps.resize_maps import Antialiased, Area, Interpolated, Nearest
+from tapwise_lowering.taps.strategies import windows
 from tapwise_lowering.taps.table import table_of
 from tests.support import assert_matches, noise
 
@@ -120,3 +122,20 @@ def test_no_table_has_in_times_out_entries(shape, function, platform):
     if platform == "cpu":
         compiled = both.lower(jax.ShapeDtypeStruct(shape, np.float32)).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 32 * 4 * np.prod(shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "amounts", "mode", "dtype"),
+    [
+        ((2, 3, 90, 128), (3, 3, 3, 3), "reflect", "float32"),
+        ((1, 2, 70, 501), (0, 5, -2, 1), "replicate", "uint8"),
+        ((1, 2, 40_000), (7, 2), "circular", "float32"),
+        ((1, 1, 20, 30, 131), (4, 0, 1, 1, 2, 0), "reflect", "float16"),
+    ],
+)
+def test_large_pads_through_windows(shape, amounts, mode, dtype):
+    x = noise(*shape, dtype=dtype)
+    with mock.patch.object(windows, "apply", wraps=windows.apply) as spy:
+        y = ops.pad(x, amounts, mode)
+    assert spy.called
+    assert_matches(y, F.pad(torch.tensor(x), amounts, mode).numpy(), 0)

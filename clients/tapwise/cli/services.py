@@ -82,9 +82,13 @@ def worker(
         check_health(settings)
         return
     pool_worker, stop = Worker(settings, target or []), threading.Event()
+
+    def on_signal(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
+        threading.Thread(target=stop.set).start()  # this thread may be holding the event's lock
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        # From another thread, since the main one may hold the event's lock when the signal comes.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+        signal.signal(number, on_signal)
     member = pool_worker.member
     devices = f", and runs on {', '.join(member.devices)}" if member.devices else ""
     pool_worker.run(

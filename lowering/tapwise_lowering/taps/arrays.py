@@ -52,3 +52,17 @@ def add_runs(y: Array, x: Array, runs: Iterable[Run], axis: int) -> Array:
         part = pad_axis(x, axis, -start, stop - x.shape[axis])  # a crop, whose bounds JAX need not prove
         y = y + pad_axis(part.sum(axis, keepdims=True), axis, row, y.shape[axis] - 1 - row)
     return y
+
+
+def stored(x: Array, platform: str) -> Array:
+    """Keep XLA from fusing a pass into the next, which would compute it again for every tap."""
+    if platform != "cpu":
+        result: Array = lax.optimization_barrier(x)
+        return result
+    # On the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a loop that
+    # never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
+    never = lax.optimization_barrier(jnp.array(False))
+    _, result = lax.while_loop(
+        lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x)
+    )
+    return result

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from tapwise_lowering.dtypes import FLOAT32, accumulator
 from tapwise_lowering.sizes import is_symbolic
 from tapwise_lowering.taps import chooser, symbolic
 from tapwise_lowering.taps.algebra import Size
-from tapwise_lowering.taps.arrays import add_runs
+from tapwise_lowering.taps.arrays import add_runs, stored
 from tapwise_lowering.taps.axis_map import Pass
 from tapwise_lowering.taps.fixed_point import FRACTION_BITS, FixedPoint
 from tapwise_lowering.taps.strategies import STRATEGIES
@@ -46,7 +46,7 @@ def lower(
         return jnp.zeros(shape, x.dtype)
     if isinstance(passes[0].map, FixedPoint):
         for number, one in enumerate(passes):
-            x = _fixed_point(_stored(x, platform) if number else x, one, platform, chosen)
+            x = _fixed_point(stored(x, platform) if number else x, one, platform, chosen)
         return x
     copies = not transposed and all(axis_map.copies for _, axis_map in passes)
     y = _best(
@@ -70,7 +70,7 @@ def _best(x: Array, tables: chooser.Tables, platform: str, chosen: Listener) -> 
 
 def run(x: Array, plan: Sequence[chooser.Step], platform: str) -> Array:
     for number, steps in enumerate(chooser.loops(plan)):
-        x = _run_loop(_stored(x, platform) if number else x, steps, platform)
+        x = _run_loop(stored(x, platform) if number else x, steps, platform)
     return x
 
 
@@ -83,20 +83,6 @@ def _run_loop(x: Array, steps: Sequence[chooser.Step], platform: str) -> Array:
     for axis, table, strategy, _ in steps:
         x = add_runs(STRATEGIES[strategy].apply(x, table, axis - shift), x, table.runs, axis - shift)
     return x.reshape(*outer, *x.shape[first - shift : last + 1 - shift], *inner)
-
-
-def _stored(x: Array, platform: str) -> Array:
-    """Keep XLA from fusing a pass into the next, which would compute it again for every tap."""
-    if platform != "cpu":
-        result: Array = lax.optimization_barrier(x)
-        return result
-    # On the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a loop that
-    # never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
-    never = lax.optimization_barrier(jnp.array(False))
-    _, result = lax.while_loop(
-        lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x)
-    )
-    return result
 
 
 def _fixed_point(x: Array, one: Pass, platform: str, chosen: Listener) -> Array:

@@ -99,7 +99,9 @@ class Deliverer:
                 log.warning("Job %s wrote:\n%s", job.id, task.log.read_text(errors="replace")[-4000:])
         if outcome.kind != "result":
             self._store.scratch.sweep()  # what a killed child left
-        return outcome
+        # A service manager's SIGTERM reaches the child too, which is no fault of the job's.
+        stopped = outcome.kind == "crash" and self.stopping.wait(_RETRY_SECONDS)
+        return supervisor.Outcome("interrupted") if stopped else outcome
 
     def _wanted(self, delivery: Delivery) -> bool:
         try:

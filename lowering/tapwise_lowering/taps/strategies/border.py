@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.taps.arrays import along, pad_axis
+from tapwise_lowering.taps.strategies import windows
 from tapwise_lowering.taps.table import Table
 
 MAX_BORDER = 16
@@ -36,6 +37,8 @@ def apply(x: Array, table: Table, axis: int) -> Array:
     split = _split(table)
     assert split is not None
     shift, others = split
+    if windows.fits(x, table, axis, shift):
+        return windows.apply(x, table, shift)
     y = pad_axis(x, axis, shift, table.out_size - table.in_size - shift)
     outputs = along(lax.iota(np.int32, table.out_size), x, axis)
     for row, column in others:
