@@ -15,10 +15,10 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	touch $@
 
 test: setup
-	$(BIN)/python -m pytest -q -n 2 -rfEs
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -rfEs
 
 conformance: setup
-	$(BIN)/python -m pytest -q -n 2 -m conformance
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -rfEs -m conformance
 
 lint: setup
 	$(BIN)/ruff check .

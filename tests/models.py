@@ -12,3 +12,14 @@ class Scaler(torch.nn.Module):
 
     def forward(self, x):
         return F.interpolate(self.conv(x) * self.gain, scale_factor=2, mode="bilinear")
+
+
+class Net(torch.nn.Module):
+    """One convolution in 2 or 3 dimensions, whose zero padding makes each tile's border differ."""
+
+    def __init__(self, inputs=3, outputs=3, rank=2, scale=1):
+        super().__init__()
+        self.conv, self.scale = getattr(torch.nn, f"Conv{rank}d")(inputs, outputs, 3, padding=1), scale
+
+    def forward(self, x):
+        return self.conv(x) if self.scale == 1 else F.interpolate(self.conv(x), scale_factor=self.scale)

@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from tapwise_export import stablehlo, storage
@@ -15,6 +17,12 @@ from tapwise_export.archive import MANIFEST, is_inside
 from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import BundleError
 from tapwise_export.manifest import FORMAT_VERSION, GRAPH, SAMPLE, SKETCH, WEIGHTS, Manifest
+from tapwise_export.media.folders import Summary, read_file
+from tapwise_export.media.formats import MAX_PIXELS, NO_PROCESSING
+from tapwise_export.media.layout import Layout
+from tapwise_export.media.prediction import Prediction
+from tapwise_export.media.predictor import Predictor
+from tapwise_export.media.processing import Processing
 from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.runner import Runner
 from tapwise_export.storage import Arrays
@@ -42,6 +50,7 @@ class Bundle:
         self.sample_sizes: dict[str, int] = self._read(SAMPLE, self._check_sample)
         """The size of each dynamic axis in the sample."""
         self._read(WEIGHTS, self._check_weights)
+        self.layout: Layout | None = self._read(MANIFEST, self._check_processing)
         self._lock = threading.Lock()
         self._runner: Runner | None = None
 
@@ -68,6 +77,36 @@ class Bundle:
     ) -> Arrays:
         """From gradients of some outputs, those of the float inputs and the parameters, or of `wrt`."""
         return self.runner.backward(inputs, grads, wrt)
+
+    def predict(
+        self, source: str | PathLike[str] | bytes | NDArray[Any], *, max_pixels: int = MAX_PIXELS
+    ) -> Prediction:
+        """A photo or a volume through the bundle's `processing`: its path, its bytes, or an array."""
+        predictor = self._predictor(max_pixels)
+        if isinstance(source, str | PathLike):
+            return predictor.predict(predictor.prepare(read_file(Path(source).expanduser()), str(source)))
+        if not isinstance(source, bytes | np.ndarray):
+            raise InputError(f"expected a path, a file's bytes or a NumPy array, got {type(source).__name__}")
+        return predictor.predict(predictor.prepare(source, "the input"))
+
+    def predict_files(
+        self,
+        source: str | PathLike[str],
+        output: str | PathLike[str],
+        *,
+        format: str | None = None,
+        force: bool = False,
+        max_pixels: int = MAX_PIXELS,
+        progress: Callable[[float, int], None] = lambda done, total: None,
+    ) -> Summary:
+        """A file or a folder to the like. A file that fails is listed in the summary, and stops no other."""
+        paths = Path(source).expanduser(), Path(output).expanduser()
+        return self._predictor(max_pixels).predict_files(*paths, format, force, progress)
+
+    def _predictor(self, max_pixels: int) -> Predictor:
+        if self.layout is None:
+            raise InputError(NO_PROCESSING)
+        return Predictor(self.layout, self.run, max_pixels)
 
     def stablehlo(
         self, platform: str = "cpu", direction: str = "forward", shapes: signature.Shapes | None = None
@@ -105,6 +144,13 @@ class Bundle:
                 f"{self.path} has no training graph: {self.manifest.formats['training'].reason}"
             )
         return self._read(self.manifest.train_graph, _read_graph)
+
+    @property
+    def serving_sizes(self) -> list[dict[str, int]]:
+        """What a server loads in any case: the sample's sizes, which check the weights, and its files'."""
+        layout = self.layout
+        for_files = layout.sizes_for(layout.size) if layout and layout.has_one_shape else self.sample_sizes
+        return [self.sample_sizes, *[for_files] * (for_files != self.sample_sizes)]
 
     @property
     def sample_inputs(self) -> Arrays:
@@ -146,6 +192,12 @@ class Bundle:
         )
         return signature.bind(
             self.graph, {spec.name: shapes[f"input.{spec.name}"] for spec in self.graph.inputs}
+        )
+
+    def _check_processing(self, _: Path) -> Layout | None:
+        stored = self.manifest.processing
+        return (
+            None if stored is None else Layout.of(Processing.from_json(stored), self.graph, self.sample_sizes)
         )
 
     def _check_weights(self, path: Path) -> None:

@@ -1,9 +1,11 @@
 """Export, stage by stage: capture, verify, write each format and verify it, publish."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -15,9 +17,12 @@ from tapwise_export.compiling.hardware import version_of
 from tapwise_export.errors import ExportError, summary
 from tapwise_export.gradient_check import check_backward
 from tapwise_export.manifest import Manifest, StableHloFile, Status
+from tapwise_export.media.layout import Layout
+from tapwise_export.media.processing import Processing, Suggested
 from tapwise_export.onnx_file.writer import write_onnx
 from tapwise_export.program import Gradients, Program
 from tapwise_export.sources import Capture, Source
+from tapwise_export.sources.axes import Limits, limited
 from tapwise_export.verification import Verifier
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.graph import Graph
@@ -42,14 +47,22 @@ def export(
     formats: Sequence[str] = FORMATS,
     force: bool = False,
     tolerance: float | None = None,
+    processing: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Bundle:
     check_request(path, formats, force, tolerance)
     progress("Capturing the model")
-    capture = source.capture()
+    capture = limited(source.capture(), limits or {}, source.sample)
+    if processing is not None and not isinstance(processing, Suggested):
+        # Before the long part. The guards are not yet widened, so its own sizes must wait.
+        early = Processing.from_json(processing)
+        early = replace(early, input=replace(early.input, batch=None, size=None, resize_to=None))
+        Layout.of(early, capture.graph, capture.traced)
     progress("Comparing XLA with the source")
     verifier = Verifier(source, capture, tolerance)
     graph, xla, admitted = verifier.graph()
+    completed = None if processing is None else _completed(processing, graph, verifier.sample.sizes)
     statuses = {"xla": xla, "onnx": _NOT_ASKED}
     try:
         with storage.atomic_folder(path, force) as folder:
@@ -82,11 +95,24 @@ def export(
                 tolerance_override=tolerance,
                 versions={**_versions(), **source.versions},
                 files=storage.digests(folder),
+                processing=completed,
             )
             storage.write_json(folder / MANIFEST, manifest.to_json())
     except (OSError, SafetensorError) as error:
         raise ExportError(f"{path} could not be written: {summary(error)}") from error
     return Bundle(path)
+
+
+def _completed(
+    processing: Mapping[str, Any], graph: Graph, sizes: Mapping[str, int]
+) -> dict[str, Any] | None:
+    try:
+        return Layout.of(Processing.from_json(processing), graph, sizes).processing.to_json()
+    except InputError as error:
+        if not isinstance(processing, Suggested):
+            raise
+        logging.getLogger(__name__).warning("The model's own processing is left out: %s", error)
+        return None
 
 
 def _write_stablehlo(
@@ -120,7 +146,7 @@ def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None
     capture = verifier.capture
     try:
         training = verifier.source.capture_training()
-        if training.graph == capture.graph:
+        if training.graph == verifier.source.capture().graph:
             return capture, layout.GRAPH, Status("verified", "the same graph as for inference")
         status = verifier.training(training)
     except TapwiseError as error:  # a model that cannot train can still serve

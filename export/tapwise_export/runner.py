@@ -65,6 +65,11 @@ class Runner:
         """Get the forward executable for sizes that pass the guards, ahead of the first call."""
         self._executable(Program(self.graph, self._roles), sizes)
 
+    def is_prepared(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether `run` would have its executable at once."""
+        entry = self._executables.get((None, *sorted(self._bind(inputs)[1].items())))
+        return entry is not None and entry[1].done()
+
     def call(self, arrays: Arrays, sizes: Mapping[str, int], gradients: Gradients | None = None) -> Arrays:
         """Run with no check of the arrays or the guards."""
         program = Program(self.graph, self._roles, gradients)

@@ -116,3 +116,9 @@ def private_folder(path: Path) -> Path:
             f"cannot use {path} for data: {error.strerror}. Choose another --data-dir."
         ) from None
     return path
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with staged(path) as new:
+        new.write_bytes(data)
+        new.replace(path)

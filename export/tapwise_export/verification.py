@@ -61,6 +61,8 @@ class Verifier:
         tried = [probe.sizes for probe in self.required]
         for change in probes.excluded_sizes(graph, traced):
             sizes = {**traced, **change}
+            if guards.broken(self.capture.limits, sizes):
+                continue
             if sizes not in tried and guards.broken(graph.guards, sizes):
                 tried.append(sizes)
                 try:

@@ -83,7 +83,7 @@ def check(guards: Sequence[Expr], sizes: Mapping[str, int]) -> None:
     failed = broken(guards, sizes)
     if not failed:
         return
-    axes = axes_in(("and", *failed))
+    axes = [axis for axis in sizes if axis in axes_in(("and", *failed))]  # in the inputs' order
     given = ", ".join(f"{axis}={sizes[axis]}" for axis in axes)
     message = f"{given} breaks the model's shape guard: {' and '.join(render(g, 2) for g in failed)}."
     nearest = {axis: nearest_valid(guards, sizes, axis) for axis in axes}

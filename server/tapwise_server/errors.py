@@ -7,6 +7,10 @@ class NotFoundError(TapwiseError):
     """No such model, version, alias or job."""
 
 
+class NotAcceptableError(TapwiseError):
+    """The result cannot be given in any type that the client accepts."""
+
+
 class ConflictError(TapwiseError):
     """The request does not fit the present state of what it names."""
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from tapwise_export.media.formats import MAX_PIXELS
 from tapwise_lowering.errors import InputError
 
 
@@ -25,6 +26,7 @@ class Settings(BaseSettings):
     """Whether the server starts a worker of its own."""
     max_body_mb: int = Field(256, ge=1)
     max_upload_mb: int = Field(16384, ge=1)
+    max_pixels: int = Field(MAX_PIXELS, ge=1)
     compile_wait_seconds: float = Field(300, gt=0)
 
     job_seconds: float = Field(3600, gt=0)

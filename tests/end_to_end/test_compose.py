@@ -72,7 +72,7 @@ def test_the_file():
     assert b"set S3_ACCESS_KEY" in keyless.stderr
 
 
-@pytest.mark.parametrize("store", ["volume", "s3"])
+@pytest.mark.parametrize("store", ["volume", pytest.param("s3", marks=pytest.mark.conformance)])
 def test_the_services_work_together(store, request, postgres, scalers, tmp_path):
     services, (port,) = services_with(SECRETS | (S3 if store == "s3" else {})), free_ports(1)
     # What Docker would provide: the containers' names, addresses and folders.

@@ -66,7 +66,7 @@ def table(rank, dtype):
 
 
 @pytest.mark.parametrize("rank", [slow(1), 2, slow(3)])
-@pytest.mark.parametrize("dtype", ["float32", "uint8", "bfloat16", slow("float16"), slow("float64")])
+@pytest.mark.parametrize("dtype", ["float32", "uint8", slow("bfloat16"), slow("float16"), slow("float64")])
 def test_static_sizes(export, rank, dtype):
     functions, x = table(rank, dtype), noise(*family.SHAPES[rank], dtype=dtype)
     assert_family(export(Many(functions), x), functions, x)
@@ -200,7 +200,7 @@ def test_explicit_backward_ops(export, dynamic):
 
 @pytest.mark.parametrize(
     ("rank", "dtype"),
-    [(2, "float32"), slow(3, "float32"), slow(2, "float64"), slow(2, "float16"), slow(2, "bfloat16")],
+    [slow(2, "float32"), slow(3, "float32"), slow(2, "float64"), slow(2, "float16"), slow(2, "bfloat16")],
 )
 def test_grids(export, rank, dtype):
     modes = [

@@ -28,8 +28,8 @@ def counterpart(name):
     return getattr(ops, name, None) or RULES[f"aten.{name}.default"].lower
 
 
-# grid_sample's entry has the same modes as these two, which take a minute more.
-SLOW = {entry: [pytest.mark.conformance] for entry in ("grid_sampler_2d:", "grid_sampler_3d:")}
+LONG = ("grid_sample", "max_pool3d", "trilinear")
+SLOW = {entry: [pytest.mark.conformance] for entry in op_db.ENTRIES if any(word in entry for word in LONG)}
 
 
 @pytest.mark.parametrize("entry", [pytest.param(entry, marks=SLOW.get(entry, [])) for entry in op_db.ENTRIES])

@@ -110,7 +110,8 @@ def test_a_claim_passes_on_when_its_worker_dies(api, services, worker):
     with ThreadPoolExecutor(1) as pool, first.claim("key", "compiling it"):
         waiting = pool.submit(claim_second)
         assert eventually(lambda: told) == [{"waiting": f"job {first.delivery.job} is compiling it"}]
-        worker.take_over(["a"])
+        services.board.roster.beat(Member("b", "host", 1, [], [], []), 60)
+        worker.take_over()
         assert waiting.result(60)
     with services.store.database.writing() as connection, pytest.raises(sa.exc.NoResultFound):
         connection.execute(first.fence).one()

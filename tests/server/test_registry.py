@@ -87,6 +87,7 @@ def test_versions_aliases_downloads_and_collection(api, settings, scalers, tmp_p
     assert (
         "has no version '2'; it has 1, production" in api.get("/v2/models/scaler/versions/2").json()["error"]
     )
+    assert api.ok("DELETE", "models/scaler@1/aliases/production")["aliases"] == {}
     assert api.ok("DELETE", "models/scaler")["deleted"] == [1]
     api.ok("POST", "store/collect")
     assert (stored(settings), api.ok("GET", "models")["items"]) == ([], [])

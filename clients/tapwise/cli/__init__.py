@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tapwise.cli import bundles, compiling, jobs, models, services
+from tapwise.cli import bundles, compiling, jobs, models, running, services
 
 app = typer.Typer(
     help="Export, compile and serve models with exact, fast resize and pad.",
@@ -15,10 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (bundles.export, bundles.inspect, bundles.run):
+for _command in (bundles.export, bundles.inspect, running.run):
     app.command()(_command)
 app.command("compile")(compiling.compile_bundle)
-for _other in (services.serve, services.worker, models.push, bundles.demo):
+for _other in (services.serve, services.worker, models.push, running.infer, bundles.demo):
     app.command()(_other)
 app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")

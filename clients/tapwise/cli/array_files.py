@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tapwise_export.media.formats import split
 from tapwise_export.storage import Arrays, staged
 from tapwise_lowering.dtypes import DTYPES
 from tapwise_lowering.errors import InputError
@@ -21,6 +22,10 @@ def read(path: Path) -> NDArray[Any]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, SyntaxError, TokenError) as error:
+        if split(path.name)[1] not in (None, "npy"):
+            raise InputError(
+                f"{path} is no tensor. For a picture or a volume, name an output other than .npz."
+            ) from None
         raise InputError(
             f"{path} is not a whole .npy file of numbers, as numpy.save writes: {error}"
         ) from None

@@ -1,4 +1,4 @@
-"""The commands that make, show and run a bundle on this machine."""
+"""The commands that make and show a bundle."""
 
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,27 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the bundle goes.")],
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--input", metavar="NAME=SHAPE", help="A float32 input. A named axis is dynamic."),
+        typer.Option(
+            "--input",
+            metavar="NAME=SHAPE",
+            help="[DTYPE:]SIZE,…; a dynamic axis is name:SIZE[:MIN..MAX][%MULTIPLE].",
+        ),
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A safetensors, .pt or .ckpt file.")
+    ] = None,
+    weights_prefix: Annotated[
+        str | None, typer.Option(help="Where in it the model is, if it holds several.")
+    ] = None,
+    trust_pickle: Annotated[
+        bool, typer.Option("--trust-pickle", help="Let that file run code as it loads.")
+    ] = False,
+    sample: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Verify on this: .npy, .npz, safetensors or a picture."),
+    ] = None,
+    processing: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="How files become tensors and back, in YAML or JSON.")
     ] = None,
     formats: Annotated[
         str, typer.Option(envvar="TAPWISE_FORMATS", help="Files for other runtimes.")
@@ -34,28 +54,46 @@ def export(
     """
     from tapwise import library
     from tapwise.cli import arguments, report
+    from tapwise_export import samples
     from tapwise_export.pipeline import check_request
 
-    sample, dynamic = arguments.sample_inputs(inputs or [])
+    declared, steps = arguments.declared_inputs(inputs or []), library.read_processing(processing)
     wanted = [name.strip().lower() for name in formats.split(",") if name.strip()]
     check_request(output, wanted, force, tolerance)
     with stages("Loading the model") as progress:
-        from tapwise_export.sources.pytorch import loading
+        from tapwise_export.sources.pytorch import hub_processing, loading
 
         model = loading.load_model(source)
-        args, kwargs = loading.call_by_name(model, sample)
+        if source.startswith("hf:"):
+            shape = loading.first_shape(None, declared.sample, declared.dynamic)
+            steps = hub_processing.completed(source, model, steps, *shape)
+            declared = declared if inputs else arguments.declared_inputs(hub_processing.default_input(steps))
+        arrays = declared.sample
+        if sample is not None:
+            arrays = samples.read(sample.expanduser(), arrays, loading.first_input(model), steps)
+            samples.check_against(arrays, declared.sample, declared.dynamic)
+        args, kwargs = loading.call_by_name(model, arrays)
         bundle = library.export(
             model,
             args,
             output,
             kwargs=kwargs,
-            dynamic=dynamic,
+            dynamic=declared.dynamic,
+            limits=declared.limits,
+            weights=weights,
+            weights_prefix=weights_prefix,
+            trust_pickle=trust_pickle,
+            processing=steps,
             formats=wanted,
             force=force,
             tolerance=tolerance,
             progress=progress,
         )
     report.show(bundle, as_json)
+    if sample is not None:
+        typer.echo(
+            f"warning: the sample from {sample} travels with the bundle; whoever gets one gets both", err=True
+        )
 
 
 def inspect(path: BundlePath, as_json: AsJson = False) -> None:
@@ -64,29 +102,6 @@ def inspect(path: BundlePath, as_json: AsJson = False) -> None:
     from tapwise.cli import report
 
     report.show(library.load(path), as_json)
-
-
-def run(
-    path: BundlePath,
-    inputs: Annotated[
-        list[str], typer.Option("--input", metavar="NAME=FILE.npy", help="One for each input.")
-    ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.npz", help="Where the outputs go.")],
-    as_json: AsJson = False,
-) -> None:
-    """Run a bundle on this machine.
-
-    Example: tapwise run unet --input x=x.npy -o out.npz
-    """
-    from tapwise import library
-    from tapwise.cli import arguments, array_files, report
-
-    files = arguments.named(inputs, "x=x.npy")
-    results = library.load(path).run(
-        {name: array_files.read(Path(file).expanduser()) for name, file in files.items()}
-    )
-    array_files.write(output, results)
-    report.show_results(output, results, as_json)
 
 
 def demo() -> None:

@@ -133,7 +133,7 @@ def _on_pool(remote: "Remote", source: str, wanted: Sequence["Target"], job: dic
 @contextmanager
 def _on_server(remote: "Remote", source: str) -> Iterator[str]:
     """A version with this content. If the server has none, a passing one, which deploys nothing."""
-    from tapwise.remote import RemoteError, route
+    from tapwise.remote import ACTIVE, RemoteError, route
     from tapwise_export import archive, storage
 
     folder = Path(source).expanduser()
@@ -155,4 +155,8 @@ def _on_server(remote: "Remote", source: str) -> Iterator[str]:
         yield passing
     finally:
         with suppress(RemoteError):
+            active = [job for state in ACTIVE for job in remote.items(route("jobs"), state=state)]
+            for job in (job for job in active if job["request"].get("model") == passing):
+                with suppress(RemoteError):  # it has just ended
+                    remote.call("POST", route("jobs", job["id"], "cancel"))
             remote.call("DELETE", route("models", passing))

@@ -31,6 +31,9 @@ def serve(
     ] = None,
     max_body_mb: Annotated[int | None, typer.Option(help="Largest request, in MiB. Default: 256.")] = None,
     max_upload_mb: Annotated[int | None, typer.Option(help="Largest bundle, in MiB. Default: 16384.")] = None,
+    max_pixels: Annotated[
+        int | None, typer.Option(help="Largest picture or volume. Default: 160,000,000.")
+    ] = None,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
 ) -> None:
@@ -49,6 +52,7 @@ def serve(
         worker=worker,
         max_body_mb=max_body_mb,
         max_upload_mb=max_upload_mb,
+        max_pixels=max_pixels,
         job_seconds=job_seconds,
         job_memory_mb=job_memory_mb,
     )

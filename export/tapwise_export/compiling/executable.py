@@ -22,6 +22,7 @@ from tapwise_lowering.dtypes import dtype_named, full_width
 from tapwise_lowering.signature import shape_at
 from tapwise_lowering.taps.survey import survey
 
+DOES_NOT_FIT = "does not fit"
 _LACKS = {"tpu": "float64"}
 """XLA would emulate it with a pair of float32, and lose bits and range in silence."""
 
@@ -135,5 +136,5 @@ def _check_fit(needed: int, device: Device, what: str) -> None:
 def _does_not_fit(device: Device, what: str, figures: str) -> CompileError:
     advice = ", or leave the backward pass out with --no-backward" if "backward" in what else ""
     return CompileError(
-        f"{what} does not fit {device.target.name}: {figures.rstrip('.')}. Declare a smaller shape{advice}."
+        f"{what} {DOES_NOT_FIT} {device.target.name}: {figures.rstrip('.')}. Declare a smaller shape{advice}."
     )

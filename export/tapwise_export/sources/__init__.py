@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tapwise_export.manifest import Weight
 from tapwise_export.storage import Arrays
+from tapwise_lowering.expressions import Expr
 from tapwise_lowering.graph import Graph
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ class Capture:
     roles: dict[str, Weight]
     traced: dict[str, int]
     """The sizes of the dynamic axes during capture. They pass the graph's guards."""
+    limits: tuple[Expr, ...] = ()
+    """Those of the guards that the user set, which export never widens."""
 
 
 class Source(Protocol):

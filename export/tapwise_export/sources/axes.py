@@ -1,17 +1,22 @@
-"""The user's names for dynamic axes."""
+"""The user's names for dynamic axes, and limits on them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
+from tapwise_export.sources import Capture
 from tapwise_export.storage import Arrays
+from tapwise_lowering import guards
 from tapwise_lowering.dtypes import dtype_named
 from tapwise_lowering.errors import InputError
-from tapwise_lowering.expressions import Expr
+from tapwise_lowering.expressions import Expr, render
 from tapwise_lowering.graph import TensorSpec
 from tapwise_lowering.signature import axis_sizes, check_names
 
 Dynamic: TypeAlias = Mapping[str, Mapping[int, str]]
 """Input → axis → name. Axes of one name have one size."""
+Limits: TypeAlias = Mapping[str, Mapping[str, int]]
+"""An axis's name → any of `min`, `max` and `multiple`."""
 
 
 def input_specs(sample: Arrays, dynamic: Dynamic) -> list[TensorSpec]:
@@ -32,3 +37,25 @@ def input_specs(sample: Arrays, dynamic: Dynamic) -> list[TensorSpec]:
         specs.append(TensorSpec(name, dtype_named(array.dtype.name), tuple(shape)))
     axis_sizes(specs, {name: array.shape for name, array in sample.items()})
     return specs
+
+
+def limited(capture: Capture, limits: Limits, sample: Arrays) -> Capture:
+    """With the limits among its guards."""
+    graph, conditions = capture.graph, list[Expr]()
+    if not isinstance(limits, Mapping) or not all(isinstance(each, Mapping) for each in limits.values()):
+        raise InputError(f'limits must look like {{"height": {{"max": 512, "multiple": 8}}}}, got {limits!r}')
+    check_names("dynamic axis", limits, graph.axes, complete=False)
+    for axis, bounds in limits.items():
+        check_names("limit", bounds, ("min", "max", "multiple"), complete=False)
+        for kind, value in bounds.items():
+            if not isinstance(value, int) or value < 1:
+                raise InputError(f"the {kind} of {axis} must be a whole number from 1 up, got {value!r}")
+            relation = {"min": "ge", "max": "le"}.get(kind)
+            conditions.append((relation, axis, value) if relation else ("eq", ("mod", axis, value), 0))
+    sizes = axis_sizes(graph.inputs, {name: array.shape for name, array in sample.items()})
+    if broken := guards.broken(conditions, sizes) or guards.broken(conditions, capture.traced):
+        raise InputError(f"the sample's sizes {sizes} break their own limit {render(broken[0])}")
+    if not conditions:
+        return capture
+    narrowed = replace(graph, guards=guards.simplified([*graph.guards, *conditions]))
+    return replace(capture, graph=narrowed, limits=tuple(conditions))

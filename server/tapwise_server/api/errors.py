@@ -13,11 +13,18 @@ from starlette.requests import ClientDisconnect
 from tapwise_export.errors import TooLargeError, summary
 from tapwise_lowering.errors import TapwiseError
 from tapwise_server.api.body import explain
-from tapwise_server.errors import ConflictError, NotFoundError, ServingError, UnavailableError
+from tapwise_server.errors import (
+    ConflictError,
+    NotAcceptableError,
+    NotFoundError,
+    ServingError,
+    UnavailableError,
+)
 from tapwise_server.store.database import Outage
 
 _STATUSES: dict[type[Exception], int] = {
     NotFoundError: 404,
+    NotAcceptableError: 406,
     ConflictError: 409,
     TooLargeError: 413,
     ServingError: 500,

@@ -31,6 +31,7 @@ class _Parameters(_Message):
     binary_data: bool | None = None
     binary_data_output: bool = False
     classification: int = 0
+    format: str | None = None
     shared_memory_region: str | None = None
 
 
@@ -56,7 +57,7 @@ class _Output(_Parametrised):
     name: str
 
 
-class _Request(_Parametrised):
+class Request(_Parametrised):
     id: str | None = None
     inputs: list[_Input]
     outputs: list[_Output] | None = None
@@ -70,19 +71,31 @@ class Inference:
     id: str | None = None
 
 
-def decode(graph: Graph, body: bytes, header_length: str | None) -> Inference:
+def read(body: bytes, header_length: str | None) -> tuple[Request | None, memoryview]:
+    """The request's JSON, or None for one raw tensor, and the bytes that follow."""
     length = len(body) if header_length is None else _length(header_length, len(body))
-    tail, names = memoryview(body)[length:], [spec.name for spec in graph.outputs]
+    tail = memoryview(body)[length:]
     if header_length is not None and length == 0:
+        return None, tail
+    return validate(Request, parse(body[:length], f" Binary data needs the {HEADER_LENGTH} header.")), tail
+
+
+def decode(graph: Graph, request: Request | None, tail: memoryview) -> Inference:
+    names = [spec.name for spec in graph.outputs]
+    if request is None:
         return Inference(_raw_input(graph, tail), dict.fromkeys(names, True))
-    request = validate(_Request, parse(body[:length], f" Binary data needs the {HEADER_LENGTH} header."))
+    asked = asked_outputs(request, names)
+    return Inference(_inputs(graph, request.inputs, tail), asked, request.id)
+
+
+def asked_outputs(request: Request, names: Sequence[str]) -> dict[str, bool]:
     binary = request.options.binary_data_output
     asked = {
         out.name: binary if out.options.binary_data is None else out.options.binary_data
         for out in request.outputs or ()
     }
     check_names("output", asked, names, complete=False)
-    return Inference(_inputs(graph, request.inputs, tail), asked or dict.fromkeys(names, binary), request.id)
+    return asked or dict.fromkeys(names, binary)
 
 
 def _length(header: str, body_size: int) -> int:
@@ -139,7 +152,7 @@ def encode(version: Version, request: Inference, results: Arrays) -> tuple[bytes
         }
         if binary:
             blobs.append(tensors.to_bytes(array))
-            entry["parameters"] = {"binary_data_size": array.nbytes}
+            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
             entry["data"] = tensors.to_values(array)
         outputs.append(entry)

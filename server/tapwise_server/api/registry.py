@@ -99,8 +99,8 @@ def routes(services: Services, models: Models) -> APIRouter:
 
     @router.delete("/models/{name}/aliases/{alias}")
     def delete_alias(name: str, alias: str) -> dict[str, Any]:
-        registry.delete_alias(name, alias)
-        return show_model(name)
+        registry.delete_alias(model := registry.get(name).model, alias)
+        return show_model(model)
 
     @router.post("/store/collect")
     def collect() -> dict[str, int]:

@@ -19,9 +19,15 @@ _DATATYPES = {
 
 
 def datatype(dtype: DType) -> str:
+    if dtype.hasobject:
+        return "BYTES"
     if dtype.name not in _DATATYPES:
         raise InputError(f"the Open Inference Protocol has no datatype for {dtype}")
     return _DATATYPES[dtype.name]
+
+
+def dtype_of(name: str) -> DType:
+    return next(DTYPES[ours] for ours, theirs in _DATATYPES.items() if theirs == name)
 
 
 def from_bytes(name: str, data: memoryview, dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
@@ -77,9 +83,15 @@ def _unfit(name: str, dtype: DType, value: Any) -> InputError:
 
 
 def to_values(array: NDArray[Any]) -> list[Any]:
+    if array.dtype.hasobject:
+        return [element.decode() for element in array.flat]
     values: list[Any] = (array.astype(np.float64) if is_float(array.dtype) else array).ravel().tolist()
     return values
 
 
 def to_bytes(array: NDArray[Any]) -> memoryview:
+    if array.dtype.hasobject:
+        return memoryview(
+            b"".join(part for each in array.flat for part in (len(each).to_bytes(4, "little"), each))
+        )
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

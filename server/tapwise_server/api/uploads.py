@@ -38,7 +38,7 @@ def routes(services: Services) -> APIRouter:
 
         def queue_compiles(connection: sa.Connection, version: Version) -> None:
             for each in wanted:
-                order = order_for(version, each, version.shapes, services.precision_for(each))
+                order = order_for(version, each, version.shapes, services.precision_for(each), to_serve=True)
                 jobs.append(services.board.submit_in(connection, order).id)
 
         def publish(folder: Path) -> Version:

@@ -18,6 +18,9 @@ from tapwise_server.jobs.roster import Roster
 from tapwise_server.store.database import Database, Outage
 from tapwise_server.store.tables import events, jobs
 
+RETRY_SECONDS = 60
+"""Or every request for a model that cannot compile would queue a job."""
+
 
 class Order(NamedTuple):
     """A job that has been checked, and can be queued."""
@@ -72,9 +75,10 @@ class Board:
         return records.change(self._database, connection, Job(**row._asdict()), state="queued")
 
     def join_or_submit(self, order: Order) -> Job:
-        """An unfinished job with the same request, or else a new one."""
+        """A job with the same request that is unfinished or has just failed, or else a new one."""
         same = (jobs.c.queue == order.queue, jobs.c.fingerprint == fingerprint(order.request))
-        row = self._database.row(jobs.select().where(jobs.c.state.in_(ACTIVE), *same).limit(1))
+        failed = (jobs.c.state == "failed") & (jobs.c.finished_at > self._database.now - RETRY_SECONDS)
+        row = self._database.row(jobs.select().where(jobs.c.state.in_(ACTIVE) | failed, *same).limit(1))
         return self.get(row.id) if row else self.submit(order, submitted=order.request)
 
     def earlier(self, key: str, submitted: Mapping[str, Any]) -> Job | None:

@@ -16,6 +16,7 @@ from tapwise_export.allocator import keep_freed_memory
 from tapwise_export.compiling.hardware import Accelerator
 from tapwise_export.errors import summary
 from tapwise_lowering.errors import TapwiseError
+from tapwise_server.errors import StoreError
 from tapwise_server.jobs import queues
 from tapwise_server.jobs.context import Context
 from tapwise_server.jobs.records import Delivery, Job
@@ -42,6 +43,8 @@ def main(task: Task, pipe: Connection) -> None:
         pipe.send(("result", _run(task, pipe)))
     except Outage as error:
         pipe.send(("outage", f"the database failed: {summary(error, lines=1)}"))
+    except StoreError as error:
+        pipe.send(("outage", str(error)))
     except (TapwiseError, OSError) as error:
         pipe.send(("error", str(error)))
     except Exception as error:

@@ -14,6 +14,7 @@ from tapwise_export.errors import summary
 from tapwise_server.jobs import queues, supervisor
 from tapwise_server.jobs.child import Task
 from tapwise_server.jobs.records import Delivery, Job
+from tapwise_server.jobs.roster import Roster
 from tapwise_server.jobs.transitions import Transitions
 from tapwise_server.settings import Settings
 from tapwise_server.store.database import Outage
@@ -21,8 +22,9 @@ from tapwise_server.store.store import Store
 
 T = TypeVar("T")
 DEVICE_WAIT_SECONDS = 30
-"""Then the job goes back to its queue, where a worker with a free device may take it."""
+"""Then the job goes back to its queue, if another worker, whose device may be free, could take it."""
 _RETRY_SECONDS = 0.5
+_OUTAGE_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +53,16 @@ class Deliverer:
                 accelerator = self._accelerators[device.platform] if device else None
                 if self.stopping.is_set():
                     _patiently(partial(self._jobs.hand_back, delivery, "its worker is stopping", delay=1))
-                elif accelerator is None or self._take(accelerator, delivery, held):
+                elif accelerator is None or self._take(accelerator, job.queue, delivery, held):
                     self._run(delivery, accelerator)
         except Exception as error:
             log.exception("Job %s could not be run", delivery.job)
             reason = f"the worker could not run the job: {summary(error)}"
             _patiently(partial(self._jobs.update, delivery, state="failed", error=reason))
 
-    def _take(self, accelerator: Accelerator, delivery: Delivery, held: ExitStack) -> bool:
+    def _take(self, accelerator: Accelerator, queue: str, delivery: Delivery, held: ExitStack) -> bool:
         deadline, reason = time.monotonic() + DEVICE_WAIT_SECONDS, None
-        while self._wanted(delivery) and time.monotonic() < deadline:
+        while self._wanted(delivery) and not (time.monotonic() > deadline and self._others_serve(queue)):
             try:
                 held.enter_context(owned(accelerator, f"job {delivery.job}"))
                 return True
@@ -70,6 +72,10 @@ class Deliverer:
             time.sleep(_RETRY_SECONDS)
         _patiently(partial(self._jobs.hand_back, delivery, "its device is in use", waiting=reason))
         return False
+
+    def _others_serve(self, queue: str) -> bool:
+        living = _patiently(Roster(self._store.database).living)
+        return any(queue in worker["queues"] for worker in living if worker["id"] != self._worker)
 
     def _run(self, delivery: Delivery, accelerator: Accelerator | None) -> None:
         job = _patiently(partial(self._jobs.start, delivery, self._worker))
@@ -82,7 +88,7 @@ class Deliverer:
             "result": partial(self._jobs.update, delivery, state="succeeded", result=value),
             "error": partial(self._jobs.update, delivery, state="failed", error=value),
             "crash": partial(self._jobs.crashed, delivery, value),
-            "outage": partial(self._jobs.hand_back, delivery, value, delay=1),
+            "outage": partial(self._jobs.hand_back, delivery, value, delay=_OUTAGE_SECONDS, waiting=value),
             "interrupted": partial(self._jobs.hand_back, delivery, "its worker is stopping"),
         }
         _patiently(endings[kind])

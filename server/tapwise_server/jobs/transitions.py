@@ -1,6 +1,5 @@
 """What a worker does to a job's row. Each change holds only while the worker's delivery does."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,7 +8,7 @@ from tapwise_server.jobs import records
 from tapwise_server.jobs.board import Board
 from tapwise_server.jobs.records import ACTIVE, Delivery, Job
 from tapwise_server.store.database import Database
-from tapwise_server.store.tables import jobs
+from tapwise_server.store.tables import jobs, workers
 
 MAX_CRASHES = 3
 
@@ -53,8 +52,10 @@ class Transitions:
             if job := records.locked(connection, delivery.current("running")):
                 self._crashed(connection, job, cause)
 
-    def take_over(self, dead: Sequence[str]) -> None:
-        query = jobs.select().where(jobs.c.state == "running", jobs.c.worker.in_(dead))
+    def take_over(self) -> None:
+        """Every job whose worker is not alive, even one that has left the roster altogether."""
+        alive = sa.exists().where(workers.c.id == jobs.c.worker, workers.c.expires_at > self._database.now)
+        query = jobs.select().where(jobs.c.state == "running", ~alive)
         for job in (Job(**row._asdict()) for row in self._database.rows(query)):
             self.crashed(Delivery(job.id, job.delivery), _died(job))
 

@@ -118,8 +118,8 @@ class Worker:
                 reachable = False
 
     def _take_over(self) -> None:
+        self._transitions.take_over()
         if dead := self._board.roster.dead():
-            self._transitions.take_over(dead)
             DBOS.recover_workflows(dead)  # deliveries that they had taken but not yet started
             self._board.roster.remove(dead)
 

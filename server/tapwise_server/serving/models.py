@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from tapwise_export.runner import Runner
+from tapwise_export.storage import Arrays
 from tapwise_server.errors import NotFoundError
 from tapwise_server.jobs import queues
 from tapwise_server.services import Services
@@ -27,6 +29,10 @@ class Model:
     version: Version
     runner: Runner
     files: ExitStack
+
+
+class WouldWaitError(Exception):
+    """The version or the shape is not loaded yet."""
 
 
 class Models:
@@ -82,6 +88,13 @@ class Models:
             unserved = queue not in self._services.board.roster.queues()
             raise still_compiling(version, queues.unserved(queue) if unserved else None) from None
 
+    def run(self, version: Version, inputs: Mapping[str, Any], may_wait: bool) -> Arrays:
+        if not may_wait and not (
+            (load := self.load(version)).done() and load.result().runner.is_prepared(inputs)
+        ):
+            raise WouldWaitError
+        return self.get(version, self._services.settings.compile_wait_seconds).runner.run(inputs)
+
     def unload(self, versions: Sequence[str]) -> None:
         """Requests in flight finish, since they hold the weights and the executables."""
         with self._lock:
@@ -99,10 +112,7 @@ class Models:
                 bundle = files.enter_context(self._services.bundles.opened(version))
                 compiler = PoolCompiler(self._services, version, bundle, self.closing)
                 runner = Runner(bundle.graph, bundle.manifest.weights, bundle.weights, compiler)
-                for sizes in (
-                    bundle.sample_sizes,
-                    *shapes,
-                ):  # the sample's shows that these weights are right
+                for sizes in (*bundle.serving_sizes, *shapes):
                     runner.prepare(sizes)
                 compiler.wait_seconds = self._services.settings.compile_wait_seconds
                 future.set_result(Model(version, runner, files.pop_all()))

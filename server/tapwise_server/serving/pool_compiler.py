@@ -13,7 +13,7 @@ from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import Executable
 from tapwise_export.compiling import checks, executable, keys
 from tapwise_export.compiling.report import Report
-from tapwise_export.errors import BrokenExecutableError
+from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_export.program import Program
 from tapwise_server.errors import ServingError, UnavailableError
 from tapwise_server.jobs.kinds.compiling import order_for
@@ -71,6 +71,8 @@ class PoolCompiler:
             self.version, target, [sizes], program.precision, backward, urgent=True, rejected=rejected
         )
         job = self._finished(self.services.board.join_or_submit(order))
+        if executable.DOES_NOT_FIT in (job.error or "") and sizes != self.bundle.sample_sizes:
+            raise TooLargeError(f"{self.version}: {job.error}")
         if job.state != "succeeded":
             raise ServingError(
                 f"{self.version} could not be compiled: job {job.id}: {job.error or job.state}"

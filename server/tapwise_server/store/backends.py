@@ -105,9 +105,6 @@ class Bucket:
             return self._store.head(name)["size"]
 
     def put(self, name: str, source: Path) -> None:
-        with suppress(FileNotFoundError):
-            if self.size(name) == source.stat().st_size:
-                return
         try:
             with self._errors():
                 self._store.put(name, source, chunk_size=8 << 20, max_concurrency=4)

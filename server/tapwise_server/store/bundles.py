@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,6 +14,8 @@ from tapwise_export.bundle import Bundle
 from tapwise_export.compiling import keys, shapes
 from tapwise_export.errors import BundleError
 from tapwise_export.manifest import GRAPH
+from tapwise_export.media.layout import Layout
+from tapwise_export.media.processing import Processing
 from tapwise_lowering.graph import Graph
 from tapwise_lowering.interpreter import check_supported
 from tapwise_server.errors import ServingError
@@ -24,6 +27,7 @@ class Bundles:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._graph = lru_cache(maxsize=64)(self._read_graph)
+        self._processing = lru_cache(maxsize=64)(self._read_processing)
 
     def publish(
         self,
@@ -71,6 +75,11 @@ class Bundles:
         with _stored(version):
             return self._graph(version.file(GRAPH))
 
+    def layout(self, version: Version) -> Layout | None:
+        with _stored(version):
+            processing = self._processing(version.file(archive.MANIFEST))
+        return Layout.of(processing, self.graph(version), version.sample_sizes) if processing else None
+
     @contextmanager
     def opened(self, version: Version) -> Iterator[Bundle]:
         with self._store.scratch.folder() as folder:
@@ -89,7 +98,14 @@ class Bundles:
         return archive.zipped((path, backend.chunks(version.file(path))) for path in version.files)
 
     def _read_graph(self, name: str) -> Graph:
-        return Graph.from_json(json.loads(b"".join(self._store.files.backend.chunks(name))))
+        return Graph.from_json(self._read_json(name))
+
+    def _read_processing(self, name: str) -> Processing | None:
+        stored = self._read_json(name)["processing"]
+        return None if stored is None else Processing.from_json(stored)
+
+    def _read_json(self, name: str) -> Any:
+        return json.loads(b"".join(self._store.files.backend.chunks(name)))
 
 
 @contextmanager

@@ -92,7 +92,7 @@ class Registry:
             raise NotFoundError(f"{version} has just been deleted") from None
 
     def delete_alias(self, name: str, alias: str) -> None:
-        if alias not in (known := self.aliases(self.get(name).model)):
+        if alias not in (known := self.aliases(name)):
             raise NotFoundError(f"model {name!r} has no alias {alias!r}; it has {', '.join(known) or 'none'}")
         with self._database.writing() as connection:
             connection.execute(aliases.delete().where(aliases.c.model == name, aliases.c.alias == alias))

@@ -73,6 +73,24 @@ def _pretrained(name: str) -> torch.nn.Module:
     return model
 
 
+def first_shape(args: Any, kwargs: Any, dynamic: Any) -> tuple[tuple[int, ...], list[int]]:
+    """The first argument's shape, and which of its axes may vary."""
+    given = [
+        *(args if isinstance(args, tuple | list) else [] if args is None else [args]),
+        *(kwargs or {}).values(),
+    ]
+    return tuple(getattr(next(iter(given), None), "shape", ())), list(
+        next(iter((dynamic or {}).values()), ())
+    )
+
+
+def first_input(model: Any) -> str:
+    module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+    return (
+        next(iter(inspect.signature(module.forward).parameters), "x") if hasattr(module, "forward") else "x"
+    )
+
+
 def call_by_name(model: Any, inputs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Named inputs as the arguments of the model's forward."""
     if inputs and isinstance(model, torch.export.ExportedProgram):

@@ -19,6 +19,7 @@ from tapwise_export.sources.axes import Dynamic, input_specs
 from tapwise_export.sources.pytorch import reference, to_onnx, tracing
 from tapwise_export.sources.pytorch.convert import convert, stored_tensors
 from tapwise_export.sources.pytorch.flat import Call, Flat
+from tapwise_export.sources.pytorch.tensors import copied
 from tapwise_export.storage import Arrays
 from tapwise_lowering.dtypes import is_float
 from tapwise_lowering.errors import InputError, TapwiseError
@@ -31,7 +32,7 @@ class TorchSource:
         self, model: torch.nn.Module, call: Call, dynamic: Dynamic, *, has_modes: bool = True
     ) -> None:
         if any(tensor.device.type != "cpu" for tensor in (*model.parameters(), *model.buffers())):
-            model = copy.deepcopy(model).cpu()  # the reference is PyTorch on the CPU
+            model = copied(model).cpu()  # the reference is PyTorch on the CPU
         self._flat, self._has_modes = Flat(model, call), has_modes
         self.sample = call.sample
         self._specs = input_specs(self.sample, dynamic)
@@ -98,10 +99,7 @@ class TorchSource:
 
     def in_float64(self, nudges: Arrays | None = None) -> "TorchSource":
         nudges = nudges or {}
-        try:
-            model = copy.deepcopy(self._flat.model).double()
-        except Exception as error:
-            raise ExportError(f"the model cannot be copied: {error}") from error
+        model = copied(self._flat.model).double()
         for name, parameter in model.named_parameters():
             parameter.data += torch.as_tensor(nudges.get(name, 0))
         call = copy.copy(self._flat.call)

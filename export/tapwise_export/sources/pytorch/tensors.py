@@ -1,11 +1,13 @@
 """Between PyTorch's tensors and NumPy's arrays, bfloat16 included."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tapwise_export.errors import ExportError, summary
 from tapwise_lowering.dtypes import DTYPES, DType, dtype_named
 
 
@@ -25,3 +27,15 @@ def to_torch(array: NDArray[Any]) -> torch.Tensor:
     if array.dtype == DTYPES["bfloat16"]:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def copied(model: torch.nn.Module) -> torch.nn.Module:
+    """A deep copy. `weight_norm` leaves computed tensors on a module, which `deepcopy` refuses."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {
+        id(t): t.detach().clone() for t in attributes if isinstance(t, torch.Tensor) and not t.is_leaf
+    }
+    try:
+        return copy.deepcopy(model, computed)
+    except Exception as error:
+        raise ExportError(f"the model cannot be copied: {summary(error)}") from error

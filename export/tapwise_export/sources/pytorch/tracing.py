@@ -13,7 +13,7 @@ import torch.fx.experimental._config as fx_config
 from torch.export import Dim, ExportedProgram
 
 from tapwise_export.errors import ExportError, summary
-from tapwise_export.sources.pytorch.dynamic_sizes import register_backward_shapes
+from tapwise_export.sources.pytorch.dynamic_sizes import decided_slices, register_backward_shapes
 from tapwise_export.sources.pytorch.flat import Flat
 from tapwise_export.sources.pytorch.tensors import to_torch
 from tapwise_export.storage import Arrays
@@ -29,7 +29,7 @@ def tracing() -> Iterator[None]:
     try:
         # Without this, every stride computation adds a guard that some size is not 1.
         oblivious = fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), oblivious:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), oblivious, decided_slices():
             warnings.simplefilter("ignore")
             yield
     finally:

@@ -60,6 +60,7 @@ def order_for(
     backward: bool = True,
     *,
     urgent: bool = False,
+    to_serve: bool = False,
     rejected: Mapping[str, str] | None = None,
 ) -> Order:
     target.check_precision(precision)
@@ -71,6 +72,7 @@ def order_for(
         "precision": precision,
         "backward": backward,
         **({"target_description": target.description} if target.description else {}),
+        **({"to_serve": True} if to_serve else {}),
         **({"rejected": dict(rejected)} if rejected else {}),
     }
     queue = (
@@ -89,6 +91,9 @@ def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     with Bundles(context.store).opened(version) as bundle:
         builder = Builder(bundle, device, shelf, request["precision"], request.get("rejected", {}))
         reports = builder.build_all(request["shapes"], request["backward"], context.progress)
+        if request.get("to_serve"):
+            undeclared = [sizes for sizes in bundle.serving_sizes if sizes not in request["shapes"]]
+            reports += builder.build_all(undeclared, False, lambda *_: None)
     result = {"model": version.model, "version": version.version, "target": device.target.name}
     every = [report for forward in reports for report in (forward, forward["backward"]) if report]
     if any(report["cross_compiled"] for report in every):

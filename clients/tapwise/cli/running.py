@@ -1,0 +1,145 @@
+"""`tapwise run` and `tapwise infer`: files, folders or tensors through a model, here or on a server."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tapwise.cli import options, tables
+
+if TYPE_CHECKING:
+    from tapwise_export.media.folders import Summary
+
+Source = Annotated[Path | None, typer.Argument(metavar="[FILE_OR_FOLDER]", help="Photos, frames or volumes.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE.npy", help="Tensors instead: one for each input."),
+]
+Output = Annotated[
+    Path,
+    typer.Option("--output", "-o", metavar="PATH", help="A file or a folder. For tensors, an .npz file."),
+]
+Format = Annotated[
+    str | None, typer.Option("--format", help="Of the results in a folder, such as png, tiff or npy.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Also do the files whose results are there already.")]
+
+
+def run(
+    path: options.BundlePath,
+    output: Output,
+    source: Source = None,
+    inputs: Inputs = None,
+    kind: Format = None,
+    force: Force = False,
+    max_pixels: Annotated[
+        int | None,
+        typer.Option(envvar="TAPWISE_MAX_PIXELS", min=1, help="Of one file. Default: 160,000,000."),
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a bundle on this machine.
+
+    Examples: tapwise run unet photos -o masks; tapwise run unet --input x=x.npy -o out.npz
+    """
+    from tapwise import library
+    from tapwise_export.media.formats import MAX_PIXELS
+
+    bundle = library.load(path)
+    if files := _files(source, inputs or [], output):
+        with _progress() as progress:
+            summary = bundle.predict_files(
+                files,
+                output,
+                format=kind,
+                force=force,
+                max_pixels=max_pixels or MAX_PIXELS,
+                progress=progress,
+            )
+        _conclude(summary, as_json)
+    else:
+        _tensors(bundle.run, inputs or [], output, as_json)
+
+
+def infer(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")],
+    output: Output,
+    source: Source = None,
+    inputs: Inputs = None,
+    kind: Format = None,
+    force: Force = False,
+    url: options.Url = None,
+    token: options.Token = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a server's model, as `run` does a bundle.
+
+    Example: tapwise infer unet@production photos -o masks
+    """
+    from tapwise.served import Served
+
+    served = Served(options.connect(context), model)
+    if files := _files(source, inputs or [], output):
+        with _progress() as progress:
+            summary = served.predict_files(files, output, kind, force, progress)
+        _conclude(summary, as_json)
+    else:
+        _tensors(served.run, inputs or [], output, as_json)
+
+
+def _files(source: Path | None, inputs: list[str], output: Path) -> Path | None:
+    """The file or folder to go through the model's processing, or None for tensors."""
+    from tapwise_lowering.errors import InputError
+
+    if bool(source) == bool(inputs):
+        raise InputError("give either a file or a folder, or --input NAME=FILE.npy for each input")
+    # NAME=FILE.npy is a finished tensor, and must never be normalised again.
+    if source or len(inputs) > 1 or re.fullmatch(r"\s*\w+\s*=.*\.npy\s*", inputs[0], re.IGNORECASE):
+        return source
+    if output.suffix.lower() == ".npz":
+        return None
+    return Path(inputs[0] if Path(inputs[0]).exists() else re.sub(r"^\s*\w+\s*=\s*", "", inputs[0]))
+
+
+def _tensors(call: Callable[[Any], Any], inputs: list[str], output: Path, as_json: bool) -> None:
+    from tapwise.cli import arguments, array_files, report
+
+    files = arguments.named(inputs, "x=x.npy")
+    results = call({name: array_files.read(Path(file).expanduser()) for name, file in files.items()})
+    array_files.write(output, results)
+    report.show_results(output, results, as_json)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[float, int], None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(file=sys.stderr)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
+        task = bar.add_task("Files", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _conclude(summary: "Summary", as_json: bool) -> None:
+    if as_json:
+        listed = {key: list(map(str, getattr(summary, key))) for key in ("written", "skipped", "ignored")}
+        tables.print_json({**listed, "failed": {str(path): why for path, why in summary.failed.items()}})
+    elif summary.written or summary.skipped:
+        written = summary.written[0] if len(summary.written) == 1 else f"{len(summary.written)} files"
+        notes = [f"Wrote {written}."]
+        notes += [f"Skipped {len(summary.skipped)} already done; --force does them again."] * bool(
+            summary.skipped
+        )
+        notes += [f"Ignored {len(summary.ignored)} of other kinds."] * bool(summary.ignored)
+        print(*notes)
+    for path, why in sorted(summary.failed.items()):
+        print(f"error: {path}: {why}", file=sys.stderr)
+    if summary.failed:
+        raise typer.Exit(1)

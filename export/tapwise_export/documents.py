@@ -1,0 +1,47 @@
+"""Settings files, in YAML or JSON, however an editor saved them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tapwise_lowering.errors import InputError
+
+MAX_BYTES = 4 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
+        return super().construct_mapping(node, deep)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InputError(f"{key!r} is given twice")
+        found[key] = value
+    return found
+
+
+def read(path: Path) -> Any:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES} bytes")
+    try:
+        text = data.decode(json.detect_encoding(data))
+        try:
+            return json.loads(text, object_pairs_hook=_unique)  # first, since YAML refuses tabs
+        except json.JSONDecodeError:
+            return yaml.load(text, _Loader)
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except (InputError, yaml.YAMLError, RecursionError, ValueError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise InputError(f"{path} is not valid YAML or JSON: {problem[:300]}") from None

@@ -1,0 +1,71 @@
+"""Reads and writes NIfTI, through nibabel."""
+
+import gzip
+import io
+import logging
+from contextlib import suppress
+from typing import Any
+
+import nibabel
+import numpy as np
+from nibabel import orientations
+from numpy.typing import NDArray
+
+from tapwise_export.media.picture import Picture, check_size
+from tapwise_lowering.errors import InputError
+
+_MAX_HEADER = 16 << 20
+
+logging.getLogger("nibabel.global").setLevel(logging.ERROR)  # it prints each header field that it mends
+
+
+def read(data: bytes, kind: str, orientation: str | None, limit: int) -> Picture:
+    stream: Any = gzip.GzipFile(fileobj=io.BytesIO(data)) if kind == "nii.gz" else io.BytesIO(data)
+    head = stream.read(540)
+    family: Any = nibabel.Nifti2Image if head.startswith(b"n+2", 4) else nibabel.Nifti1Image
+    if not (head.startswith(b"n+2", 4) or head.startswith(b"n+1", 344)):
+        raise InputError("it is gzip, but what it holds is not a single-file NIfTI")
+    if family.header_class(head[: family.header_class.sizeof_hdr], check=False)["vox_offset"] > _MAX_HEADER:
+        raise InputError(f"its header is over the limit of {_MAX_HEADER} bytes")
+    stream.seek(0)
+    image = family.from_stream(stream)
+    shape = (*image.shape, 1, 1)
+    channels = int(np.prod(shape[3:], dtype=object))
+    check_size(shape[:3], limit, channels)
+    if image.get_data_dtype().kind not in "iuf":
+        raise InputError(f"its voxels are {image.get_data_dtype()}, and not plain numbers")
+    values = np.asarray(image.dataobj, np.float32).reshape(*shape[:3], channels)
+    stream.read(1 << 16)  # gzip checks its sum at the end
+    if orientation:
+        values = orientations.apply_orientation(values, _turn(image, orientation))
+    return Picture(values, 1, kind, image)
+
+
+def as_stored(values: NDArray[Any], source: Any, orientation: str) -> NDArray[Any]:
+    """Back from the model's orientation to the file's."""
+    turned: NDArray[Any] = orientations.apply_orientation(values, _turn(source, orientation, back=True))
+    return turned
+
+
+def _turn(image: Any, orientation: str, back: bool = False) -> Any:
+    ends = orientations.io_orientation(image.affine), orientations.axcodes2ornt(orientation)
+    return orientations.ornt_transform(*(ends[::-1] if back else ends))
+
+
+def write(values: NDArray[Any], source: Any, is_labels: bool, compress: bool) -> bytes:
+    """With the source's geometry. At another size, the voxels cover the same space."""
+    image = (type(source) if source else nibabel.Nifti1Image)(values, None if source else np.eye(4))
+    if source:
+        steps = np.divide((*source.shape, 1, 1)[:3], values.shape[:3])
+        rescale = nibabel.affines.from_matvec(np.diag(steps), (steps - 1) / 2)
+        image.header.set_zooms((*(steps * source.header["pixdim"][1:4]), *[1] * (values.ndim - 3)))
+        image.header["xyzt_units"] = source.header["xyzt_units"] & 7  # of space, and not of time
+        for form in ("qform", "sform"):
+            with suppress(ValueError):  # a broken quaternion, which the sform then stands in for
+                affine, code = getattr(source, f"get_{form}")(coded=True)
+                if code:
+                    getattr(image, f"set_{form}")(affine @ rescale, int(code))
+    if is_labels:
+        image.header.set_intent("label")
+    data: bytes = image.to_bytes()
+    return gzip.compress(data, compresslevel=1, mtime=0) if compress else data

@@ -1,0 +1,209 @@
+"""A photo, a volume and a folder of frames: from the library, the command and the server."""
+
+import base64
+import gzip
+import json
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import tritonclient.http as triton
+from monai.inferers import sliding_window_inference
+from PIL import Image, ImageOps
+
+import tapwise
+from tapwise_server.process import Server
+from tapwise_server.settings import Settings
+from tests.cluster import TAPWISE, Api
+from tests.models import Net
+from tests.pictures import nifti, opened, photo, saved, scan, sideways
+from tests.support import assert_matches, in_torch, noise
+
+MODEL = "from torch import nn\ndef build():\n    return nn.Conv2d(3, 4, 3, padding=1)\n"
+PROCESSING = "input: {fit: resize, mean: 0.5, std: 0.25}\noutput: {kind: classes, classes: [a, b, c, d]}\n"
+
+
+def command(folder, *arguments, status=0):
+    done = subprocess.run([*TAPWISE, *arguments], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A folder with the bundles, and the models by name."""
+    folder = tmp_path_factory.mktemp("files")
+    torch.manual_seed(0)
+    models = {"masks": torch.nn.Conv2d(3, 4, 3, padding=1), "organs": Net(1, 3, 3), "frames": Net(scale=4)}
+    torch.save(
+        {"state_dict": {f"model.{k}": v for k, v in models["masks"].state_dict().items()}}, folder / "a.ckpt"
+    )
+    (folder / "model.py").write_text(MODEL)
+    (folder / "processing.yaml").write_text(PROCESSING)
+    (folder / "phone.jpg").write_bytes(sideways(photo(400, 300)))
+    arguments = ["--weights=a.ckpt", "--processing=processing.yaml", "--sample=phone.jpg", "--formats=onnx"]
+    done = command(
+        folder,
+        "export",
+        "model.py:build",
+        "-o",
+        "masks",
+        "--input=input=batch:2,3,h:32:16..64%8,48",
+        *arguments,
+    )
+    assert "travels with the bundle" in done.stderr
+    for name, shape, processing in (
+        (
+            "organs",
+            (2, 1, 8, 8, 8),
+            {"input": {"fit": "tile", "window": [-500, 500]}, "output": {"kind": "classes"}},
+        ),
+        ("frames", (2, 3, 16, 16), {"input": {"fit": "tile"}, "output": {"kind": "image"}}),
+        ("plain", (2, 3, 4, 4), None),
+    ):
+        tapwise.export(
+            models.get(name, Net()), (torch.randn(shape),), folder / name, formats=[], processing=processing
+        )
+    return folder, models
+
+
+@pytest.fixture(scope="module")
+def api(made):
+    settings = Settings(data_dir=made[0] / "data", port=0, max_pixels=200_000)
+    with Server(
+        settings, [made[0] / n for n in ("masks", "organs", "frames", "plain")]
+    ).in_background() as url:
+        yield Api(url)
+
+
+def expected_mask(model, data):
+    image = ImageOps.exif_transpose(opened(data))
+    x = torch.tensor(np.array(image.resize((48, 32), Image.Resampling.BILINEAR))).permute(2, 0, 1) / 255
+    return (
+        F.interpolate(model((x[None] - 0.5) / 0.25), image.size[::-1], mode="bilinear")[0].argmax(0).numpy()
+    )
+
+
+def test_a_photo(made, api):
+    folder, models = made
+    data, url = (folder / "phone.jpg").read_bytes(), str(api.base_url)
+    expected, bundle = expected_mask(models["masks"], data), tapwise.load(folder / "masks")
+    command(folder, "run", "masks", "phone.jpg", "-o", "run.png")
+    command(folder, "infer", "masks@1", "--input", "input=phone.jpg", "-o", "infer.png", "--url", url)
+    posted = api.post(
+        "/v2/models/masks/infer", content=data, headers={"Content-Type": "application/x-www-form-urlencoded"}
+    )
+    assert posted.headers["content-type"] == "image/png"
+    for result in (
+        bundle.predict(folder / "phone.jpg").encode(),
+        posted.content,
+        *((folder / n).read_bytes() for n in ("run.png", "infer.png")),
+    ):
+        mask = opened(result)
+        assert (mask.mode, mask.size, json.loads(mask.info["classes"])) == ("P", (300, 400), list("abcd"))
+        assert (np.array(mask) != expected).sum() <= 2
+    for height in (8, 36, 72):
+        with pytest.raises(tapwise.GuardError):
+            bundle.run({"input": noise(1, 3, height, 48)})
+    np.save(folder / "x.npy", x := noise(2, 3, 32, 48))
+    command(folder, "infer", "masks", "--input", "input=x.npy", "-o", "y.npz", "--url", url)
+    assert ".npz" in command(folder, "run", "masks", "--input", "input=x.npy", "-o", "y.npy", status=1).stderr
+    assert_matches(np.load(folder / "y.npz")["output"], in_torch(models["masks"], x))
+
+
+def test_a_volume(made, api):
+    folder, models = made
+    (folder / "ct.nii.gz").write_bytes(data := gzip.compress((volume := scan(20, 14, 11)).to_bytes()))
+    x = (torch.tensor(volume.get_fdata(dtype=np.float32)).clip(-500, 500) + 500) / 1000
+    expected = sliding_window_inference(x[None, None], 8, 2, models["organs"])[0].argmax(0).numpy()
+    command(folder, "run", "organs", "ct.nii.gz", "-o", "labels")
+    for result in map(
+        nifti,
+        (
+            (folder / "labels/ct.nii.gz").read_bytes(),
+            api.post("/v2/models/organs/infer", content=data).content,
+        ),
+    ):
+        assert np.allclose(result.affine, volume.affine)
+        assert (result.get_fdata() == expected).all()
+
+
+def test_a_folder_of_frames_costs_no_compile(made, api):
+    folder, models = made
+    (folder / "clip").mkdir()
+    frames = {f"{n}.png": photo(20 + n, 33 + 5 * n, seed=n) for n in range(3)}
+    for name, frame in frames.items():
+        frame.save(folder / "clip" / name)
+    (folder / "clip/1b.png").write_bytes(saved(photo())[:300])
+    jobs, url = len(api.jobs()), ("--url", str(api.base_url))
+    for verb, *more in (("run",), ("infer", *url)):
+        done = command(folder, verb, "frames", "clip", "-o", verb, *more, status=1)
+        assert ("Wrote 3 files" in done.stdout, "error: clip/1b.png: it is damaged" in done.stderr) == (
+            True,
+            True,
+        )
+        for name, frame in frames.items():
+            x = torch.tensor(np.array(frame)).permute(2, 0, 1)[None] / 255
+            expected = (
+                sliding_window_inference(x, 16, 2, models["frames"])[0].detach().clip(0, 1).permute(1, 2, 0)
+            )
+            assert np.abs(np.array(Image.open(folder / verb / name)) - expected.numpy() * 255).max() < 0.51
+    again = json.loads(
+        command(folder, "infer", "frames", "clip", "-o", "infer", "--json", *url, status=1).stdout
+    )
+    assert (again["written"], len(again["skipped"]), list(again["failed"]), len(api.jobs())) == (
+        [],
+        3,
+        ["clip/1b.png"],
+        jobs,
+    )
+
+
+def test_bytes_inputs_and_other_answers(made, api):
+    files = [saved(photo(30, 20)), saved(photo(11, 50), "webp")]
+    expected = [expected_mask(made[1]["masks"], data) for data in files]
+    with triton.InferenceServerClient(f"127.0.0.1:{api.base_url.port}") as client:
+        entry = triton.InferInput("input", [2], "BYTES").set_data_from_numpy(np.array(files, object))
+        results = list(client.infer("masks", [entry]).as_numpy("output"))
+    request = {
+        "inputs": [
+            {
+                "name": "input",
+                "shape": [1],
+                "datatype": "BYTES",
+                "data": [base64.b64encode(files[0]).decode()],
+            }
+        ]
+    }
+    results.append(
+        base64.b64decode(api.ok("POST", "/v2/models/masks/infer", json=request)["outputs"][0]["data"][0])
+    )
+    results.append(
+        api.post("/v2/models/masks/infer", content=files[1], headers={"Accept": "image/tiff, */*"}).content
+    )
+    assert opened(results[-1]).format == "TIFF"
+    for result, mask in zip(results, expected * 2, strict=True):
+        assert (np.array(opened(result)) == mask).all()
+    (output,) = api.ok(
+        "POST", "/v2/models/masks/infer", content=files[0], headers={"Accept": "application/json"}
+    )["outputs"]
+    assert (output["shape"], output["data"]) == ([30, 20], expected[0].ravel().tolist())
+
+
+def test_bad_requests(api):
+    png, entry = saved(photo()), {"name": "input", "shape": [1], "datatype": "BYTES"}
+    cases = [
+        ("plain", {"content": png}, 400, "Export it again with --processing"),
+        ("masks", {"content": png[:300]}, 400, "the request's body: it is damaged or cut short"),
+        ("masks", {"content": b"?", "headers": {"Content-Type": "image/png"}}, 400, "unknown format"),
+        ("masks", {"content": saved(photo(500, 500))}, 413, "--max-pixels"),
+        ("masks", {"content": png, "headers": {"Accept": "image/jpeg"}}, 406, "can be image/png, image/tiff"),
+        ("masks", {"files": {"photo": png}}, 400, "--data-binary"),
+        ("masks", {"json": {"inputs": [{**entry, "data": ["photo.jpg"]}]}}, 400, "must be base64"),
+        ("masks", {"json": {"inputs": [{**entry, "data": ["", ""]}]}}, 400, "holds 2 files"),
+    ]
+    for model, request, status, cause in cases:
+        response = api.post(f"/v2/models/{model}/infer", **request)
+        assert (response.status_code, cause in response.json()["error"]) == (status, True), response.text
