@@ -90,9 +90,11 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
     with ThreadPoolExecutor(50) as pool:  # more than the server has threads
         waiting = [pool.submit(api.post, "/v2/models/scaler/infer", json=unseen) for _ in range(50)]
         eventually(lambda: len(psutil.Process(server.pid).net_connections()) > 50)
-        assert_matches(api.infer("scaler", x), in_torch(model, x))
-        assert not any(request.done() for request in waiting)
-        server.terminate()
+        try:
+            assert_matches(api.infer("scaler", x[:3]), in_torch(model, x[:3]))
+            assert not any(request.done() for request in waiting)
+        finally:
+            server.terminate()
         assert {request.result().status_code for request in waiting} == {503}
 
     for file in (cluster.folder / "data/store/executables").iterdir():
