@@ -37,7 +37,7 @@ class LocalCompiler:
 
     def compile(self, program: Program, sizes: Mapping[str, int]) -> Executable:
         with full_width(), jax.default_device(self.device):
-            lowered = program.jitted().lower(*program.abstract_arguments(sizes))
+            lowered = program.jitted("cpu").lower(*program.abstract_arguments(sizes))
             executable: Executable = lowered.compile(cpu_options())
         return executable
 

@@ -13,6 +13,7 @@ from tapwise_lowering.graph import Graph, TensorSpec
 from tapwise_lowering.interpreter import interpret
 from tapwise_lowering.precision import FULL, products_in
 from tapwise_lowering.signature import shape_at
+from tapwise_lowering.tuning import tuned_for
 
 GRAD = "grad."
 
@@ -72,10 +73,12 @@ class Program:
     def abstract_arguments(self, sizes: Mapping[str, Any]) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(shape_at(spec, sizes), spec.dtype) for spec in self.arguments]
 
-    def jitted(self) -> Any:
+    def jitted(self, platform: str | None = None) -> Any:
+        """Given a platform, it may take forms that are fast only there."""
+
         def main(*arrays: Array) -> Sequence[Array]:
             values = {spec.name: array for spec, array in zip(self.arguments, arrays, strict=True)}
-            with products_in(self.precision):
+            with products_in(self.precision), tuned_for(platform):
                 if self.gradients:
                     return self._backward(values, self.gradients)
                 return [*self._forward(values).values()]

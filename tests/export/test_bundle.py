@@ -308,3 +308,21 @@ def test_wrong_inputs_say_what_was_expected(unet):
             bundle.run(inputs)
     with pytest.raises(tapwise.InputError, match=r"expected shape \[1, 2, 8, 8\], got \[1, 3, 8, 8\]"):
         bundle.backward({"x": x}, {"output": x})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": (3, 2, 4), "stride": (2, 1, 3), "padding": (2, 0, 1), "dilation": (2, 3, 1)},
+        {"kernel_size": (1, 3, 3), "stride": 3},
+    ],
+)
+def test_a_3d_convolution_by_slices(export, options):
+    model, x = torch.nn.Conv3d(2, 3, **options), torch.randn(2, 2, 10, 7, 9, requires_grad=True)
+    bundle, y = export(model, x.detach(), formats=[]), model(x)
+    grad = torch.randn_like(y)
+    ours = bundle.backward({"input": x.detach().numpy()}, {"output": grad.numpy()})
+    assert_matches(bundle.run({"input": x.detach().numpy()})["output"], y.detach().numpy())
+    for name, theirs in zip(("input", "weight"), torch.autograd.grad(y, (x, model.weight), grad), strict=True):
+        assert_matches(ours[name], theirs.numpy())
+    assert "[b, f, 0, 1, 2]" in bundle.stablehlo("cpu")

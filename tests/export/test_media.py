@@ -246,6 +246,12 @@ def test_tiles_match_monai(sides, tile, overlap, scale, blend):
     assert {call.shape for call in rig.calls} == {(3, 2, *tile)}
 
 
+def test_tiled_logits_of_half_the_size_are_resized():
+    rig = Rig(Net(3, 4, scale=0.5), (16, 16), "classes", fit="tile")
+    logits = sliding_window_inference(tensor(image := photo(44, 72)), 16, 1, rig.model)
+    assert (rig(saved(image)).array == resized(logits, 44, 72).argmax(0).numpy()).all()
+
+
 def test_super_resolution_keeps_the_depth_of_its_input():
     rig = Rig(Net(scale=4), (16, 16), "image", fit="tile", range=[-1, 1], color="bgr")
     x = tensor(image := photo(20, 30)).flip(1) * 2 - 1

@@ -54,7 +54,7 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
     ends = [*program.arguments, *(() if program.gradients else program.graph.outputs)]
     _check_fit(sum(math.prod(shape_at(spec, sizes)) * spec.dtype.itemsize for spec in ends), device, what)
     with full_width():
-        traced = program.jitted().trace(*arguments)
+        traced = program.jitted(target.platform).trace(*arguments)
         try:
             compiled = traced.lower().compile(cpu_options() if target.platform == "cpu" else None)
         except jax.errors.JaxRuntimeError as error:

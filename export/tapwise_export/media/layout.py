@@ -1,5 +1,6 @@
 """A `processing` held against its model: what is open is filled in, and what cannot work is refused."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,8 @@ from tapwise_lowering.errors import GuardError, InputError
 from tapwise_lowering.expressions import axes_in
 from tapwise_lowering.graph import Graph, TensorSpec
 
-TILE_BATCH = 4
+TILE_BATCH, BATCH_PIXELS = 4, 1 << 21
+"""By default, a batch has as many tiles as stay within both."""
 COLOR_CHANNELS = {"gray": 1, "rgb": 3, "bgr": 3, "rgba": 4}
 
 
@@ -154,7 +156,8 @@ class Layout:
         axis = self.x.shape[0]
         if not isinstance(axis, str):
             return int(signature.shape_at(self.x, self.sample_sizes)[0])
-        wanted = TILE_BATCH if self.input.fit == "tile" else 1
+        tiles = max(1, min(TILE_BATCH, BATCH_PIXELS // math.prod(self.size)))
+        wanted = tiles if self.input.fit == "tile" else 1
         valid = not guards.broken(self.graph.guards, {**self.sample_sizes, axis: wanted})
         return wanted if valid else self.sample_sizes[axis]
 

@@ -1,6 +1,7 @@
 """One file through a model: decode, fit, run, finish."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,14 +107,15 @@ class Predictor:
     def _tiled(self, prepared: Prepared, progress: Progress) -> NDArray[Any]:
         layout, sides = self.layout, prepared.picture.sides
         result = layout.result_shape(layout.size)
-        stripes: Iterable[Planes] = tiling.blended(
-            prepared.fitted.x, layout.input, result, self._run, progress
-        )
         own = tiling.result_sides(sides, layout.size, result[1:])
-        if layout.output.kind == "tensor":
-            return np.concatenate(list(stripes), 1)
-        if layout.output.kind != "image" and own != list(sides):
-            stripes = resampling.stripes(np.concatenate(list(stripes), 1), resampling.whole(own, sides))
+        is_whole = layout.output.kind == "tensor" or (layout.output.kind != "image" and own != list(sides))
+        whole = np.empty((result[0], *own), np.float32) if is_whole else None
+        stripes = tiling.blended(prepared.fitted.x, layout.input, result, self._run, progress, whole)
+        if whole is not None:
+            deque(stripes, maxlen=0)
+            if layout.output.kind == "tensor":
+                return whole
+            stripes = resampling.stripes(whole, resampling.whole(own, sides))
         return self._assembled(stripes, own if layout.output.kind == "image" else sides, None, prepared)
 
     def _mapped(self, y: Planes, prepared: Prepared) -> NDArray[Any]:

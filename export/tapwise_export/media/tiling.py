@@ -64,8 +64,12 @@ def blended(
     result: Sequence[int],
     run: Callable[[Planes], Planes],
     progress: Callable[[int, int], None] = lambda done, total: None,
+    into: Planes | None = None,
 ) -> Iterator[Planes]:
-    """`run` takes `spec.batch` tiles of `spec.size`, and gives each a result of that shape: [K, ...]."""
+    """`run` takes `spec.batch` tiles of `spec.size`, and gives each a result of that shape: [K, ...].
+
+    With `into`, the stripes are parts of that array.
+    """
     tile, (planes, *out) = spec.size or (), result
 
     def scaled(lengths: Sequence[int]) -> list[int]:
@@ -80,8 +84,10 @@ def blended(
     sums, totals, top = np.zeros((planes, *slab), np.float32), np.zeros((1, *slab), np.float32), 0
 
     def finished(count: int) -> Planes:
-        part = (slice(None), slice(max(rows.start - top, 0), min(rows.stop - top, count)), *kept)
-        return sums[part] / totals[part]
+        first, last = max(rows.start - top, 0), min(rows.stop - top, count)
+        part, shift = (slice(None), slice(first, last), *kept), top - rows.start
+        stripe = None if into is None else into[:, first + shift : last + shift]
+        return np.asarray(np.divide(sums[part], totals[part], out=stripe))
 
     results = _results(x, corners, tile, spec.batch or 1, run)
     for number, (corner, y) in enumerate(zip(corners, results, strict=True), 1):
