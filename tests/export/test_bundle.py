@@ -323,6 +323,8 @@ def test_a_3d_convolution_by_slices(export, options):
     grad = torch.randn_like(y)
     ours = bundle.backward({"input": x.detach().numpy()}, {"output": grad.numpy()})
     assert_matches(bundle.run({"input": x.detach().numpy()})["output"], y.detach().numpy())
-    for name, theirs in zip(("input", "weight"), torch.autograd.grad(y, (x, model.weight), grad), strict=True):
+    for name, theirs in zip(
+        ("input", "weight"), torch.autograd.grad(y, (x, model.weight), grad), strict=True
+    ):
         assert_matches(ours[name], theirs.numpy())
     assert "[b, f, 0, 1, 2]" in bundle.stablehlo("cpu")

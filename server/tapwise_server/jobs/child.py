@@ -24,7 +24,7 @@ from tapwise_server.settings import Settings
 from tapwise_server.store.database import Outage
 from tapwise_server.store.store import Store
 
-PRELOAD = [__name__, "tapwise_server.jobs.kinds"]
+PRELOAD = [__name__, "tapwise_server.jobs.kinds", "psycopg"]
 """Imported once, by the process that the children are forked from, so that a job starts at once."""
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -21,6 +22,8 @@ from tapwise_lowering.interpreter import check_supported
 from tapwise_server.errors import ServingError
 from tapwise_server.store.store import Store
 from tapwise_server.store.versions import Version, check_name, stored_name
+
+_FETCHES_AT_ONCE = 4
 
 
 class Bundles:
@@ -83,10 +86,13 @@ class Bundles:
     @contextmanager
     def opened(self, version: Version) -> Iterator[Bundle]:
         with self._store.scratch.folder() as folder:
-            with _stored(version):
-                for path in version.files:
-                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                    self._store.files.backend.fetch(version.file(path), folder / path)
+
+            def fetch(path: str) -> None:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                self._store.files.backend.fetch(version.file(path), folder / path)
+
+            with _stored(version), ThreadPoolExecutor(_FETCHES_AT_ONCE) as threads:
+                list(threads.map(fetch, version.files))
                 bundle = Bundle(folder)
             yield bundle
 
