@@ -58,6 +58,15 @@ def result_sides(sides: Sequence[int], tile: Sequence[int], result: Sequence[int
     return [max(1, side * out // size) for side, size, out in zip(sides, tile, result, strict=True)]
 
 
+def _add(sums: Planes, values: Planes, shared: Sequence[int]) -> None:
+    """Earlier tiles cover the first `shared` of each axis. The rest is set, so it needs no clearing."""
+    new: tuple[slice, ...] = (slice(None),)
+    for count in shared:
+        sums[*new, :count] += values[*new, :count]
+        new = (*new, slice(count, None))
+    sums[new] = values[new]
+
+
 def blended(
     x: Planes,
     spec: Input,
@@ -79,9 +88,10 @@ def blended(
     x, inner = fitting.padded(x, tile, spec, centred=True)
     rows, *kept = fitting.box(scaled([part.start for part in inner]), sides)
     overlaps = spec.overlap * (len(tile) // len(spec.overlap))
-    corners = list(itertools.product(*map(starts, x.shape[1:], tile, overlaps)))
+    grid = list(map(starts, x.shape[1:], tile, overlaps))
+    corners = list(itertools.product(*grid))
     weights, slab = _weights(tile, out, spec.blend), (out[0], *scaled(x.shape[1:])[1:])
-    sums, totals, top = np.zeros((planes, *slab), np.float32), np.zeros((1, *slab), np.float32), 0
+    sums, totals, top = np.empty((planes, *slab), np.float32), np.empty((1, *slab), np.float32), 0
 
     def finished(count: int) -> Planes:
         first, last = max(rows.start - top, 0), min(rows.stop - top, count)
@@ -95,10 +105,16 @@ def blended(
         if row > top:
             yield finished(row - top)
             for plane in (*sums, *totals):
-                plane[: top - row], plane[top - row :] = plane[row - top :], 0
+                plane[: top - row] = plane[row - top :]
             top = row
         place = (slice(None), slice(None), *fitting.box(at, out[1:]))
-        sums[place] += y if spec.blend == "constant" else y * weights
-        totals[place] += weights
+        before = scaled(
+            [max((s for s in axis if s < own), default=0) for axis, own in zip(grid, corner, strict=True)]
+        )
+        shared = [
+            (b + m - a) * (own > 0) for own, a, b, m in zip(corner, (row, *at), before, out, strict=True)
+        ]
+        _add(sums[place], y if spec.blend == "constant" else y * weights, shared)
+        _add(totals[place], weights[None], shared)
         progress(number, len(corners))
     yield finished(out[0])
