@@ -49,10 +49,10 @@ COSTS = {
     "tpu": Costs(
         memory=1.0,
         rates={
-            "gather": Rates(2.0, 0.9, 0.9),
+            "gather": Rates(2.0, 2.0, 2.0),
             "polyphase": Rates(0.5, 0.9, 0.9),
-            "matrix": Rates(0.002, 0.001, 0.001),
-            "slices": Rates(0.3, 0.4, 0.4),
+            "matrix": Rates(0.002, 0.002, 0.002),
+            "slices": Rates(0.3, 0.3, 0.3),
         },
     ),
 }
