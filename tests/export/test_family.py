@@ -298,3 +298,10 @@ def test_op_db_through_export(export, entry):
     for outputs in forms(bundle, bundle.sample_inputs):
         for name, expected in bundle.sample_outputs.items():
             assert_matches(outputs[name], expected)
+
+
+@pytest.mark.parametrize("dynamic", [None, {"x": {0: "batch"}}])
+def test_a_circular_pad_of_an_empty_batch(export, dynamic):
+    function = partial(F.pad, pad=(1, 2), mode="circular")
+    bundle = export(Call(function), noise(2 if dynamic else 0, 3, 5), dynamic=dynamic, formats=["onnx"])
+    assert run_onnx(bundle, {"x": noise(0, 3, 5)})["output"].shape == function(torch.zeros(0, 3, 5)).shape

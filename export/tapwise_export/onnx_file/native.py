@@ -23,6 +23,10 @@ _COORDINATE_TOLERANCE = 1e-6
 
 def pad(x: Tensor, rank: int, passes: Sequence[Pass]) -> Tensor | None:
     """Runtimes disagree on what a negative amount reflects or wraps, so those are left to the tables."""
+    if isinstance(passes[0].map, Circular) and not all(
+        isinstance(n, int) and n for n in x.shape[: -len(passes)]
+    ):
+        return None  # ONNX Runtime cannot wrap an empty batch
     amounts = np.zeros((2, rank), INT64)
     for axis, axis_map in passes:
         if not isinstance(axis_map, PadMap) or not all(
