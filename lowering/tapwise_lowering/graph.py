@@ -1,7 +1,7 @@
 """A model as plain data: typed inputs, a list of nodes, outputs and shape guards."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,9 +53,71 @@ class Node:
         return f"in {self.module or 'the model'}" + (f", at {self.source}" if self.source else "")
 
     def refs(self) -> Iterator[Ref]:
+        """What it reads, in its blocks too."""
         found: list[Ref] = []
-        substitute([self.args, list(self.kwargs.values())], found.append)
+        substitute([self.args, [*self.kwargs.values()]], found.append, lambda b: found.extend(b.captures()))
         return iter(found)
+
+    def blocks(self) -> list["Block"]:
+        found: list[Block] = []
+        substitute([self.args, [*self.kwargs.values()]], lambda ref: ref, found.append)
+        return found
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "op": self.op,
+            "args": _encode(self.args),
+            "kwargs": {key: _encode(value) for key, value in self.kwargs.items()},
+            "dtype": None if self.dtype is None else self.dtype.name,
+            "module": self.module,
+            "source": self.source,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Node":
+        return cls(
+            data["name"],
+            data["op"],
+            _decode(data["args"]),
+            {key: _decode(value) for key, value in data["kwargs"].items()},
+            None if data["dtype"] is None else dtype_named(data["dtype"]),
+            data["module"],
+            data["source"],
+        )
+
+
+@dataclass(frozen=True)
+class Block:
+    """A branch or a loop's body, as a node's argument. Its rule gets a function of the parameters."""
+
+    parameters: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Any, ...]
+
+    def captures(self) -> list[Ref]:
+        """The values that it reads from around it."""
+        found = [ref for node in self.nodes for ref in node.refs()]
+        substitute(self.results, found.append)
+        own = {*self.parameters, *(node.name for node in self.nodes)}
+        return [ref for ref in found if ref.name not in own]
+
+    def to_json(self) -> dict[str, Any]:
+        nodes = [node.to_json() for node in self.nodes]
+        return {"parameters": self.parameters, "nodes": nodes, "results": _encode(self.results)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Block":
+        nodes = tuple(map(Node.from_json, data["nodes"]))
+        return cls(tuple(data["parameters"]), nodes, _decode(data["results"]))
+
+
+def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and those in their blocks."""
+    for node in nodes:
+        yield node
+        for block in node.blocks():
+            yield from every_node(block.nodes)
 
 
 @dataclass(frozen=True)
@@ -93,18 +155,7 @@ class Graph:
             "weights": dict(self.weights),
             "updates": {name: ref.name for name, ref in self.updates.items()},
             "random": self.random,
-            "nodes": [
-                {
-                    "name": node.name,
-                    "op": node.op,
-                    "args": _encode(node.args),
-                    "kwargs": {key: _encode(value) for key, value in node.kwargs.items()},
-                    "dtype": None if node.dtype is None else node.dtype.name,
-                    "module": node.module,
-                    "source": node.source,
-                }
-                for node in self.nodes
-            ],
+            "nodes": [node.to_json() for node in self.nodes],
         }
 
     @classmethod
@@ -115,34 +166,29 @@ class Graph:
             guards=tuple(map(expressions.from_json, data["guards"])),
             input_values=tuple(entry["value"] for entry in data["inputs"]),
             weights=dict(data["weights"]),
-            nodes=tuple(
-                Node(
-                    node["name"],
-                    node["op"],
-                    _decode(node["args"]),
-                    {key: _decode(value) for key, value in node["kwargs"].items()},
-                    None if node["dtype"] is None else dtype_named(node["dtype"]),
-                    node["module"],
-                    node["source"],
-                )
-                for node in data["nodes"]
-            ),
+            nodes=tuple(map(Node.from_json, data["nodes"])),
             output_values=tuple(Ref(entry["value"]) for entry in data["outputs"]),
             updates={name: Ref(value) for name, value in data["updates"].items()},
             random=bool(data["random"]),
         )
 
 
-def substitute(argument: Any, value_of: Callable[[Ref], Any]) -> Any:
+def substitute(
+    argument: Any, value_of: Callable[[Ref], Any], block_as: Callable[[Block], Any] = lambda block: block
+) -> Any:
     """An argument with each Ref replaced by its value."""
+    if isinstance(argument, Block):
+        return block_as(argument)
     if isinstance(argument, Ref):
         return value_of(argument)
     if isinstance(argument, list | tuple):
-        return tuple(substitute(item, value_of) for item in argument)
+        return tuple(substitute(item, value_of, block_as) for item in argument)
     return argument
 
 
 def _encode(argument: Any) -> Any:
+    if isinstance(argument, Block):
+        return {"block": argument.to_json()}
     if isinstance(argument, Ref):
         return {"ref": argument.name}
     if isinstance(argument, np.dtype):
@@ -156,7 +202,8 @@ def _encode(argument: Any) -> Any:
     return argument
 
 
-_DECODERS: dict[str, Callable[[str], Any]] = {
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "block": Block.from_json,
     "ref": Ref,
     "dtype": dtype_named,
     "complex": complex,

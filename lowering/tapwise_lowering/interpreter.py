@@ -1,13 +1,14 @@
 """Runs a graph's nodes through their rules. Under `jax.jit`, that is the lowering."""
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from tapwise_lowering.errors import InputError, UnsupportedError
-from tapwise_lowering.graph import Graph, Node, substitute
+from tapwise_lowering.graph import Block, Graph, Node, every_node, substitute
 from tapwise_lowering.rules import RULES
 
 
@@ -19,7 +20,7 @@ class Result(NamedTuple):
 def check_supported(nodes: Sequence[Node]) -> None:
     """Fail once, with every op that has no rule and where it comes from."""
     missing: dict[str, dict[str, None]] = {}
-    for node in nodes:
+    for node in every_node(nodes):
         if node.op not in RULES:
             missing.setdefault(node.op, {})[node.origin()] = None
     if missing:
@@ -37,14 +38,29 @@ def interpret(
         raise InputError("this graph draws random numbers, so it needs a key")
     values: dict[str, Any] = {value: weights[name] for value, name in graph.weights.items()}
     values.update(zip(graph.input_values, inputs, strict=True))
+    outputs, updated = _run(graph.nodes, values, (graph.output_values, [*graph.updates.values()]), key)
+    return Result(outputs, dict(zip(graph.updates, updated, strict=True)))
+
+
+def _run(nodes: Sequence[Node], values: MutableMapping[str, Any], results: Any, key: Array | None) -> Any:
+    def function_of(block: Block) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            scope = ChainMap(dict(zip(block.parameters, arguments, strict=True)), values)
+            return _run(block.nodes, scope, block.results, None)
+
+        return call
 
     def resolve(argument: Any) -> Any:
-        return substitute(argument, lambda ref: values[ref.name])
+        return substitute(argument, lambda ref: values[ref.name], function_of)
 
-    for node in graph.nodes:
+    for node in nodes:
         rule = RULES[node.op]
         kwargs = {name: resolve(argument) for name, argument in node.kwargs.items()}
-        if rule.random and key is not None:
+        if rule.random:
+            if key is None:  # a loop would draw the same numbers on every turn
+                raise UnsupportedError(
+                    f"{node.op} {node.origin()} draws random numbers in a branch or a loop"
+                )
             key, kwargs["key"] = jax.random.split(key)
         try:
             with jax.named_scope(node.module.split(" ")[0] or "model"), jax.named_scope(node.name):
@@ -56,4 +72,4 @@ def interpret(
                 f"{node.op} {node.origin()} gives {node.dtype} in the source but {result.dtype} here"
             )
         values[node.name] = result
-    return Result(resolve(graph.output_values), {name: resolve(ref) for name, ref in graph.updates.items()})
+    return resolve(results)
