@@ -6,14 +6,22 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
+import sqlalchemy as sa
 
 from tapwise_export import archive
+from tapwise_server.store.database import Database
+from tapwise_server.store.tables import metadata
 from tests.services import eventually
 
+_NO_WRITER = {
+    True: ["PRAGMA busy_timeout=500", "BEGIN IMMEDIATE"],
+    False: ["SET lock_timeout=500", f"LOCK TABLE {', '.join(metadata.tables)} IN EXCLUSIVE MODE"],
+}
 TAPWISE = [sys.executable, "-m", "tapwise"]
 
 
@@ -109,6 +117,26 @@ class Cluster:
 
     def worker(self, *arguments, **environment):
         return self.start([*TAPWISE, "worker", *arguments], **environment)
+
+    def freeze(self, process):
+        """Stop it outside any transaction. Inside one, it would hold up everyone else's writes."""
+        settings = self.environment
+        database = Database(settings.get("TAPWISE_DATABASE_URL"), Path(settings["TAPWISE_DATA_DIR"]))
+
+        def frozen():
+            process.suspend()
+            eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+            try:
+                with database.engine.begin() as connection:
+                    for statement in _NO_WRITER[database.is_sqlite]:
+                        connection.exec_driver_sql(statement)
+            except sa.exc.OperationalError:
+                process.resume()
+                return False
+            return True
+
+        eventually(frozen)
+        database.engine.dispose()
 
     def worker_id(self, process):
         return self.said(process, r"Worker (\S+) compiles")

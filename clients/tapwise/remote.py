@@ -128,10 +128,8 @@ class Remote:
 
 
 def _zipped(folder: Path) -> Iterator[bytes]:
+    archive.check_is_bundle(folder)
     manifest = folder / archive.MANIFEST
-    if not manifest.is_file():
-        found = f"has no {archive.MANIFEST}" if folder.exists() else "does not exist"
-        raise BundleError(f"{folder} is not a bundle: it {found}. `tapwise export` makes one.")
     names = archive.listed_files(manifest.read_bytes(), str(manifest))
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise BundleError(f"{folder / missing[0]} is missing. Copy or export the bundle again.")

@@ -33,6 +33,12 @@ def is_inside(name: str) -> bool:
     return not any(part in ("", ".", "..") or ":" in part or "\0" in part for part in parts)
 
 
+def check_is_bundle(folder: Path) -> None:
+    if not (folder / MANIFEST).is_file():
+        found = f"has no {MANIFEST}" if folder.exists() else "does not exist"
+        raise BundleError(f"{folder} is not a bundle: it {found}. `tapwise export` makes one.")
+
+
 def listed_files(manifest: bytes, where: str) -> list[str]:
     """The manifest's own name and those that it lists. This reads no more of it, so any format will do."""
     try:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from tapwise_export import stablehlo, storage
-from tapwise_export.archive import MANIFEST, is_inside
+from tapwise_export.archive import MANIFEST, check_is_bundle, is_inside
 from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import BundleError
 from tapwise_export.manifest import FORMAT_VERSION, GRAPH, SAMPLE, SKETCH, WEIGHTS, Manifest
@@ -41,9 +41,8 @@ class Bundle:
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        if not (self.path / MANIFEST).is_file():
-            found = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
-            raise BundleError(f"{self.path} is not a bundle: it {found}. `tapwise export` makes one.")
+        check_is_bundle(self.path)
+        self._stamps: dict[str, tuple[int, ...]] = {}
         self.manifest: Manifest = self._read(MANIFEST, _read_manifest)
         self._check_files()
         self.graph: Graph = self._read(GRAPH, _read_graph)
@@ -117,7 +116,7 @@ class Bundle:
         if shapes is None:
             for file in self.manifest.stablehlo:
                 if (file.platform, file.direction) == (platform, direction):
-                    return stablehlo.to_text((self.path / file.path).read_bytes())
+                    return stablehlo.to_text(self._read(file.path, Path.read_bytes))
             shapes = {name: array.shape for name, array in self.sample_inputs.items()}
         gradients = (
             Gradients.everything(self.graph, self.manifest.weights) if direction == "backward" else None
@@ -173,7 +172,10 @@ class Bundle:
 
     def _read(self, name: str, read: Callable[[Path], T]) -> T:
         try:
-            return read(self.path / name)
+            value = read(self.path / name)
+            if name in self._stamps and _stamp(self.path / name) != self._stamps[name]:
+                self._check_file(name, "has changed since the bundle was opened. Open it again.")
+            return value
         except (
             OSError,
             ValueError,
@@ -211,15 +213,27 @@ class Bundle:
         needed = {GRAPH, WEIGHTS, SAMPLE, self.manifest.train_graph or GRAPH}
         if unlisted := sorted(needed.union(file.path for file in self.manifest.stablehlo) - listed.keys()):
             raise BundleError(f"{self.path / MANIFEST} has no hash for {', '.join(unlisted)}")
-        for name, expected in listed.items():
+        for name in listed:
             if not is_inside(name):
                 raise BundleError(f"{self.path / MANIFEST} names {name!r}, which is outside the bundle")
             if not (self.path / name).is_file():
                 raise BundleError(f"{self.path / name} is missing. Copy or export the bundle again.")
-            if self._read(name, storage.digest) != expected:
-                raise BundleError(
-                    f"{self.path / name} was changed or cut short. Copy or export the bundle again."
-                )
+            self._check_file(name, "was changed or cut short. Copy or export the bundle again.")
+
+    def _check_file(self, name: str, problem: str) -> None:
+        try:
+            stamp, digest = _stamp(self.path / name), storage.digest(self.path / name)
+        except OSError as error:
+            raise BundleError(f"{self.path / name} cannot be read: {error.strerror}") from None
+        if digest != self.manifest.files[name]:
+            raise BundleError(f"{self.path / name} {problem}")
+        self._stamps[name] = stamp
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Tells, without hashing it again, that a file is the one that was checked."""
+    stat = path.stat()
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _read_manifest(path: Path) -> Manifest:

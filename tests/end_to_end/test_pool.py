@@ -28,9 +28,9 @@ def cluster(installation, tmp_path):
         yield made
 
 
-def frozen_mid_compile(api, job, worker):
+def frozen_mid_compile(cluster, api, job, worker):
     api.until(job, lambda found: found["state"] == "running" and "stage" in found["progress"])
-    (child := job_process(worker)).suspend()
+    cluster.freeze(child := job_process(worker))
     assert api.job(job)["state"] == "running"
     return child
 
@@ -114,7 +114,7 @@ def test_a_killed_worker_loses_no_job(cluster, scalers):
     workers = {cluster.worker_id(worker): worker for worker in workers}
     (job,) = api.push(scalers[0][1], shape=["batch=3", "batch=4"])["jobs"]
     doomed = workers.pop(api.until(job, lambda found: found["worker"])["worker"])
-    child = frozen_mid_compile(api, job, doomed)
+    child = frozen_mid_compile(cluster, api, job, doomed)
     doomed.kill()
     child.resume()
     eventually(lambda: is_gone(child))
@@ -139,12 +139,12 @@ def test_crashes_cancelling_and_stopping(cluster, scalers):
     assert "died 3 times. The last time, it was killed by SIGSEGV" in api.finished(job, "failed")["error"]
 
     api.ok("POST", f"jobs/{job}/resume")
-    child = frozen_mid_compile(api, job, worker)
+    child = frozen_mid_compile(cluster, api, job, worker)
     api.ok("POST", f"jobs/{job}/cancel")
     eventually(lambda: is_gone(child))
 
     api.ok("POST", f"jobs/{job}/resume")
-    frozen_mid_compile(api, job, worker)
+    frozen_mid_compile(cluster, api, job, worker)
     worker.terminate()
     assert worker.wait(60) == 0
     assert [api.job(job)[key] for key in ("state", "crashes")] == ["queued", 0]

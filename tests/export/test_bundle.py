@@ -328,3 +328,12 @@ def test_a_3d_convolution_by_slices(export, options):
     ):
         assert_matches(ours[name], theirs.numpy())
     assert "[b, f, 0, 1, 2]" in bundle.stablehlo("cpu")
+
+
+def test_a_folder_that_is_replaced_never_gives_the_old_graph_new_weights(scalers, tmp_path):
+    (_, first), (_, second) = scalers
+    opened = tapwise.load(shutil.copytree(first.path, tmp_path / "scaler"))
+    shutil.rmtree(opened.path)
+    shutil.copytree(second.path, opened.path)
+    with pytest.raises(tapwise.BundleError, match="has changed since the bundle was opened"):
+        opened.run({"x": noise(2, 2, 6, 6)})

@@ -55,10 +55,6 @@ class Registry:
         query = aliases.select().where(aliases.c.model == name).order_by(aliases.c.alias)
         return {row.alias: row.version for row in self._database.rows(query)}
 
-    def with_digest(self, name: str, digest: str) -> Version | None:
-        row = self._database.row(_with_digest(name, digest))
-        return Version(**row._asdict()) if row else None
-
     def add(
         self, connection: sa.Connection, fields: Mapping[str, Any], keep: files.Keep, reuse: bool
     ) -> tuple[Version, bool]:
