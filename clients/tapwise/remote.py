@@ -50,6 +50,7 @@ class Remote:
             base_url=base,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(600, connect=10),  # a large upload is checked before it is answered
+            verify=httpx.create_ssl_context(),  # with SSL_CERT_FILE, even where `trust_env` is off
             trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy can reach those
         )
 

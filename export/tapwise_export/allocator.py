@@ -16,3 +16,9 @@ def keep_freed_memory() -> bool:
     mallopt = ctypes.CDLL(None).mallopt
     settings = ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1))
     return all(mallopt(name, value) for name, value in settings)
+
+
+def give_back() -> None:
+    """Return freed memory to the system, which `keep_freed_memory` otherwise never does."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

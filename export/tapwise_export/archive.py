@@ -78,20 +78,24 @@ def zipped(files: Iterable[tuple[str, Iterable[bytes]]]) -> Iterator[bytes]:
     yield pipe.take()
 
 
-class _BoundedReads(io.FileIO):
+class BoundedReads(io.FileIO):
     """zipfile reads the whole list of members at once, however long it claims to be."""
 
+    def __init__(self, path: Path, limit: int = _MAX_DIRECTORY) -> None:
+        super().__init__(path)
+        self.limit: int | None = limit
+
     def read(self, size: int | None = -1) -> bytes:
-        if size is not None and size > _MAX_DIRECTORY:
-            raise TooLargeError(f"the zip file's list of members is over the limit of {_MAX_DIRECTORY} bytes")
+        if size is not None and self.limit is not None and size > self.limit:
+            raise TooLargeError(f"the zip file's list of members is over the limit of {self.limit} bytes")
         return super().read(-1 if size is None else size)
 
 
-def unzip(path: Path, folder: Path, limit: int) -> None:
+def unzip(path: Path, folder: Path, limit: int, max_members: int = MAX_MEMBERS) -> None:
     """Unpack the files that the manifest lists, and no others. They may lie in a folder of the archive."""
     try:
-        with _BoundedReads(path) as file, zipfile.ZipFile(file) as archive:
-            members = _members(archive)
+        with BoundedReads(path) as file, zipfile.ZipFile(file) as archive:
+            members = _members(archive, max_members)
             _check_sizes({MANIFEST: members[MANIFEST]}, limit)
             with archive.open(members[MANIFEST]) as manifest:
                 names = listed_files(b"".join(iter(lambda: manifest.read(CHUNK), b"")), MANIFEST)
@@ -110,10 +114,10 @@ def unzip(path: Path, folder: Path, limit: int) -> None:
         raise BundleError("the zip file has a file and a folder of one name") from None
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+def _members(archive: zipfile.ZipFile, limit: int) -> dict[str, zipfile.ZipInfo]:
     """The archive's files, by their names from the manifest's folder."""
-    if len(archive.infolist()) > MAX_MEMBERS:
-        raise TooLargeError(f"the zip file has more than {MAX_MEMBERS} members")
+    if len(archive.infolist()) > limit:
+        raise TooLargeError(f"the zip file has more than {limit} members; --max-bundle-files sets it")
     files = {}
     for member in archive.infolist():
         name = member.filename.replace("\\", "/").removeprefix("./")

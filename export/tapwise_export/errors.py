@@ -19,6 +19,10 @@ class CompileError(TapwiseError):
     """A model cannot be compiled for a target."""
 
 
+class DoesNotFitError(CompileError):
+    """A program needs more memory than its device has, or than it may take."""
+
+
 class BrokenExecutableError(TapwiseError):
     """An executable fails to load or to run, or gives wrong results."""
 

@@ -1,6 +1,6 @@
 """A graph as a function of flat arrays, forward or backward: what is compiled or written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,11 @@ from jax import Array
 
 from tapwise_export.manifest import Weight
 from tapwise_lowering.dtypes import dtype_named, is_float
+from tapwise_lowering.errors import InputError
 from tapwise_lowering.graph import Graph, TensorSpec
 from tapwise_lowering.interpreter import interpret
 from tapwise_lowering.precision import FULL, products_in
-from tapwise_lowering.signature import shape_at
+from tapwise_lowering.signature import Shapes, check_names, shape_at
 from tapwise_lowering.tuning import tuned_for
 
 GRAD = "grad."
@@ -35,6 +36,43 @@ class Gradients:
         ]
         inputs = [spec.name for spec in graph.inputs if is_float(spec.dtype)]
         return cls(tuple(spec.name for spec in graph.outputs if is_float(spec.dtype)), (*inputs, *parameters))
+
+    @staticmethod
+    def possible(graph: Graph, weights: Mapping[str, Weight]) -> dict[str, str]:
+        """Every name that has a gradient, frozen weights and aliases too → the tensor that it means."""
+        floats = {name: w for name, w in weights.items() if is_float(dtype_named(w.dtype))}
+        stored = {alias: name for name, weight in floats.items() for alias in (name, *weight.aliases)}
+        return {spec.name: spec.name for spec in graph.inputs if is_float(spec.dtype)} | stored
+
+    @classmethod
+    def chosen(
+        cls,
+        graph: Graph,
+        weights: Mapping[str, Weight],
+        sizes: Mapping[str, int],
+        incoming: Shapes,
+        wrt: Collection[str],
+        prefix: str = "",
+    ) -> "Gradients":
+        """In the model's own order, so that the same choice is the same executable.
+
+        `incoming` has the shapes of the outputs' gradients, each under `prefix` and its output's name.
+        """
+        outputs = {prefix + spec.name: spec for spec in graph.outputs if is_float(spec.dtype)}
+        check_names("output gradient", incoming, outputs, complete=False)
+        if not incoming:
+            raise InputError(f"no output gradient was given; expected any of {list(outputs)}")
+        for name, got in incoming.items():
+            if tuple(got) != (expected := shape_at(outputs[name], sizes)):
+                raise InputError(
+                    f"output gradient {name!r}: expected shape {list(expected)}, got {list(got)}"
+                )
+        if not (wanted := set(wrt)):
+            raise InputError("there is no gradient to give: the model has no float input and no parameter")
+        order = (*(spec.name for spec in graph.inputs), *weights)
+        return cls(
+            tuple(s.name for n, s in outputs.items() if n in incoming), tuple(n for n in order if n in wanted)
+        )
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tapwise_export.manifest import Weight
 from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.storage import Arrays
 from tapwise_lowering import signature
-from tapwise_lowering.dtypes import dtype_named, full_width, is_float
+from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.graph import Graph, TensorSpec
 
@@ -47,28 +47,15 @@ class Runner:
         everything = Gradients.everything(self.graph, self._roles)
         outputs = [spec for spec in self.graph.outputs if spec.name in everything.of]
         incoming = _checked("output gradient", grads, outputs, complete=False)
-        if not incoming:
-            raise InputError(f"no output gradient was given; expected any of {list(everything.of)}")
-        for spec in outputs:
-            expected = signature.shape_at(spec, sizes)
-            if spec.name in incoming and (got := incoming[spec.name].shape) != expected:
-                raise InputError(
-                    f"output gradient {spec.name!r}: expected shape {list(expected)}, got {list(got)}"
-                )
-        if wrt is not None:
-            floats = [name for name, weight in self._roles.items() if is_float(dtype_named(weight.dtype))]
-            signature.check_names("tensor", wrt, dict.fromkeys([*everything.wrt, *floats]), complete=False)
-        gradients = Gradients(tuple(incoming), everything.wrt if wrt is None else tuple(dict.fromkeys(wrt)))
-        return self.call({**arrays, **{GRAD + name: g for name, g in incoming.items()}}, sizes, gradients)
-
-    def prepare(self, sizes: Mapping[str, int]) -> None:
-        """Get the forward executable for sizes that pass the guards, ahead of the first call."""
-        self._executable(Program(self.graph, self._roles), sizes)
-
-    def is_prepared(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether `run` would have its executable at once."""
-        entry = self._executables.get((None, *sorted(self._bind(inputs)[1].items())))
-        return entry is not None and entry[1].done()
+        possible = Gradients.possible(self.graph, self._roles)
+        wrt = everything.wrt if wrt is None else wrt
+        signature.check_names("tensor", wrt, possible, complete=False)
+        if incoming and not wrt:
+            return {}
+        shapes = {name: grad.shape for name, grad in incoming.items()}
+        gradients = Gradients.chosen(self.graph, self._roles, sizes, shapes, [possible[name] for name in wrt])
+        results = self.call({**arrays, **{GRAD + name: g for name, g in incoming.items()}}, sizes, gradients)
+        return {name: results[possible[name]] for name in wrt}
 
     def call(self, arrays: Arrays, sizes: Mapping[str, int], gradients: Gradients | None = None) -> Arrays:
         """Run with no check of the arrays or the guards."""

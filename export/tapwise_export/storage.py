@@ -22,8 +22,10 @@ from tapwise_lowering.errors import InputError
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
-def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
-    safetensors.numpy.save_file({name: np.asarray(a, order="C") for name, a in tensors.items()}, path)
+def write_tensors(
+    path: Path, tensors: Mapping[str, NDArray[Any]], notes: dict[str, str] | None = None
+) -> None:
+    safetensors.numpy.save_file({name: np.asarray(a, order="C") for name, a in tensors.items()}, path, notes)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private, whatever the umask
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any, TypeAlias
 
 from tapwise_lowering import guards
@@ -10,20 +11,25 @@ from tapwise_lowering.expressions import evaluate
 from tapwise_lowering.graph import Graph, TensorSpec
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
+_LISTED = 50
 
 
 def check_names(
     kind: str, given: Collection[str], expected: Collection[str], *, complete: bool = True
 ) -> None:
     """Refuse a name that is not expected and, if `complete`, an expected one that is missing."""
-    listing = ", ".join(map(repr, expected)) or "none"
+
+    def listing() -> str:
+        more = f" and {len(expected) - _LISTED} more" * (len(expected) > _LISTED)
+        return (", ".join(map(repr, islice(expected, _LISTED))) or "none") + more
+
     for name in given:
         if name not in expected:
-            close = get_close_matches(str(name), expected, 1)
+            close = get_close_matches(str(name)[:200], expected, 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise InputError(f"unknown {kind} {name!r}; expected {listing}.{hint}")
+            raise InputError(f"unknown {kind} {repr(name)[:200]}; expected {listing()}.{hint}")
     if complete and (missing := [name for name in expected if name not in given]):
-        raise InputError(f"missing {kind} {', '.join(map(repr, missing))}; expected {listing}")
+        raise InputError(f"missing {kind} {', '.join(map(repr, missing))}; expected {listing()}")
 
 
 def check_dtype(kind: str, spec: TensorSpec, array: Any) -> None:

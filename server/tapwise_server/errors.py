@@ -25,3 +25,15 @@ class StoreError(UnavailableError):
 
 class ServingError(TapwiseError):
     """A model cannot be made ready, through no fault of the request."""
+
+
+class BusyError(TapwiseError):
+    """A queue is full."""
+
+
+class UnauthorizedError(TapwiseError):
+    """The request has no token that the server knows."""
+
+
+class ForbiddenError(TapwiseError):
+    """The caller may not do this."""

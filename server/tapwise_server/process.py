@@ -1,7 +1,10 @@
 """Starting a server: its socket, its device, its store, its worker, its models and uvicorn."""
 
+import gc
 import ipaddress
 import socket
+import ssl
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +21,13 @@ from tapwise_server.jobs.companion import companion
 from tapwise_server.services import Services
 from tapwise_server.serving import folders
 from tapwise_server.serving.models import Models
+from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.settings import Settings
+from tapwise_server.store.store import Store
+from tapwise_server.store.tokens import Tokens
+
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than a load balancer's usual 60, so that it never sends on a connection that is being closed."""
 
 
 class Server:
@@ -26,6 +35,8 @@ class Server:
 
     def __init__(self, settings: Settings, bundles: Sequence[Path] = (), shapes: Sequence[str] = ()) -> None:
         Target(settings.device).check_precision(settings.precision)
+        _check_tls(settings)
+        self._scheme = "https" if settings.tls_cert else "http"
         with ExitStack() as held:
             self._socket = held.enter_context(_listen(settings))
             given = folders.open_folders(bundles, shapes)
@@ -38,22 +49,33 @@ class Server:
             held.callback(services.store.database.engine.dispose)
             if settings.worker:
                 held.enter_context(companion(settings))
-            models = Models(services)
+            self.models = models = Models(services)
             held.callback(models.close)
             self.versions = [folders.register(folder, services) for folder in given]
             loads = [models.load(v, folder.shapes) for v, folder in zip(self.versions, given, strict=True)]
             for version, load in zip(self.versions, loads, strict=True):
                 load.result()
                 models.prefer(version)
-            self._uvicorn = _Uvicorn(
-                uvicorn.Config(create_app(services, models), log_level="warning"), models.closing
+            config = uvicorn.Config(
+                create_app(services, models, _is_loopback(self._socket.getsockname()[0])),
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
+                ssl_certfile=settings.tls_cert,
+                ssl_keyfile=settings.tls_key,
             )
+            self._uvicorn = _Uvicorn(config, models.shutdown)
             self._held = held.pop_all()
 
     @property
     def url(self) -> str:
         host, port = self._socket.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return f"{self._scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
     def run(self) -> None:
         """Serve until SIGINT or SIGTERM, finish the requests in flight, and release everything."""
@@ -73,23 +95,60 @@ class Server:
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, closing: threading.Event) -> None:
+    def __init__(self, config: uvicorn.Config, shutdown: Shutdown) -> None:
         super().__init__(config)
-        self._closing = closing
+        self._shutdown = shutdown
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._closing.set()  # or a stream of events would hold the server open
+        self._shutdown.begin()  # or a stream of events would hold the server open
         await super().shutdown(sockets)
+
+
+def tune_process() -> None:
+    """For a process that does nothing but serve."""
+    gc.freeze()  # a full collection of all that was imported would stall every request for 100 ms
+    sys.setswitchinterval(0.001)  # a finished run waits this long for the event loop to let go
+
+
+def _is_loopback(address: str | int) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _check_tls(settings: Settings) -> None:
+    if settings.tls_cert is None:
+        if settings.tls_key is not None:
+            raise InputError("--tls-key needs --tls-cert")
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+            settings.tls_cert, settings.tls_key, password=""
+        )
+    except OSError as error:
+        raise InputError(
+            f"cannot use the certificate {settings.tls_cert} with the key "
+            f"{settings.tls_key or 'in that file'}: {error.strerror}. Expected PEM files, and a key with no password."
+        ) from None
+
+
+def _has_token(settings: Settings) -> bool:
+    if settings.token:
+        return True
+    store = Store(settings)
+    try:
+        store.prepare()
+        return bool(Tokens(store.database).all())
+    finally:
+        store.database.engine.dispose()
 
 
 def _listen(settings: Settings) -> socket.socket:
     host, port = settings.host, settings.port
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not (settings.token or ipaddress.ip_address(address[0]).is_loopback):
+        if not (_is_loopback(address[0]) or _has_token(settings)):
             raise InputError(
-                f"{host} is not loopback, so anyone who reaches it could replace the models. "
-                "Set TAPWISE_TOKEN to a secret of at least 16 characters."
+                f"{host} is not loopback, so anyone who reaches it could replace the models. Make a token "
+                "with `tapwise tokens create`, or set TAPWISE_TOKEN to a secret of at least 16 characters."
             )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:

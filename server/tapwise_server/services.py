@@ -6,8 +6,11 @@ from tapwise_server.jobs import engine
 from tapwise_server.jobs.board import Board
 from tapwise_server.settings import Settings
 from tapwise_server.store.bundles import Bundles
+from tapwise_server.store.checkpoints import Checkpoints
+from tapwise_server.store.datasets import Datasets
 from tapwise_server.store.executables import Executables
 from tapwise_server.store.store import Store
+from tapwise_server.store.tokens import Tokens
 
 
 class Services:
@@ -17,6 +20,8 @@ class Services:
         self.store.prepare()
         engine.migrate(self.store.database)
         self.bundles, self.executables = Bundles(self.store), Executables(self.store)
+        self.datasets, self.checkpoints = Datasets(self.store), Checkpoints(self.store)
+        self.tokens = Tokens(self.store.database)
         self.board = Board(self.store.database)
 
     @property
@@ -30,6 +35,7 @@ class Services:
     def collect(self) -> dict[str, int]:
         """Remove whatever no version needs."""
         executables = self.executables.forget_unused()
+        self.checkpoints.forget_unused()
         freed = self.store.files.collect()
         self.store.scratch.sweep()
         return {"executables": executables, **freed._asdict()}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from tapwise_export.archive import MAX_MEMBERS
 from tapwise_export.media.formats import MAX_PIXELS
 from tapwise_lowering.errors import InputError
 
@@ -24,10 +25,31 @@ class Settings(BaseSettings):
     precision: Literal["full", "tf32", "bf16"] = "full"
     worker: bool = True
     """Whether the server starts a worker of its own."""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    log_format: Literal["text", "json"] | None = None
+    access_log: bool = False
+
+    deadline_seconds: float = Field(300, gt=0, le=86400)
+    drain_seconds: float = Field(30, ge=0, le=86400)
+    max_batch: int = Field(32, ge=1, le=4096)
+    max_queue: int = Field(256, ge=1)
+    max_queue_mb: int = Field(2048, ge=1)
+    max_shapes: int = Field(64, ge=1)
+    max_loaded: int = Field(16, ge=1)
+    max_loaded_mb: int | None = Field(None, ge=1)
+    """None is half of the device's memory."""
+
     max_body_mb: int = Field(256, ge=1)
+    max_inflated_mb: int | None = Field(None, ge=1)
+    max_tensor_mb: int | None = Field(None, ge=1)
+    """For both, None is the body's limit."""
+    max_json_depth: int = Field(32, ge=4, le=500)
+    max_request_memory_mb: int = Field(4096, ge=1)
     max_upload_mb: int = Field(16384, ge=1)
     max_pixels: int = Field(MAX_PIXELS, ge=1)
-    compile_wait_seconds: float = Field(300, gt=0)
+    max_bundle_files: int = Field(MAX_MEMBERS, ge=1)
+    max_dataset_files: int = Field(1_000_000, ge=1)
 
     job_seconds: float = Field(3600, gt=0)
     job_memory_mb: int | None = Field(None, ge=1)

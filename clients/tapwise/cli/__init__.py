@@ -6,10 +6,10 @@ import sys
 
 import typer
 
-from tapwise.cli import bundles, compiling, jobs, models, running, services
+from tapwise.cli import bundles, compiling, jobs, models, running, services, tokens, training
 
 app = typer.Typer(
-    help="Export, compile and serve models with exact, fast resize and pad.",
+    help="Export, compile, serve and train models with exact, fast resize and pad.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,10 +18,12 @@ app = typer.Typer(
 for _command in (bundles.export, bundles.inspect, running.run):
     app.command()(_command)
 app.command("compile")(compiling.compile_bundle)
-for _other in (services.serve, services.worker, models.push, running.infer, bundles.demo):
+for _other in (services.serve, services.worker, models.push, running.infer, training.train, bundles.demo):
     app.command()(_other)
 app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(training.datasets, name="datasets")
+app.add_typer(tokens.app, name="tokens")
 
 
 def main() -> None:

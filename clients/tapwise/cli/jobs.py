@@ -1,15 +1,13 @@
 """`tapwise jobs`: the pool's jobs and workers."""
 
-import sys
 from collections.abc import Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tapwise.cli import compile_report, options, tables
+from tapwise.cli import compile_report, job_progress, options, tables
 from tapwise.cli.options import AsJson, Token, Url
-from tapwise.cli.stages import stages
 
 if TYPE_CHECKING:
     from tapwise.remote import Remote
@@ -22,12 +20,9 @@ def wait_for(remote: "Remote", job_id: str) -> Any:
     """The job, once it has succeeded. Why it waits, and what goes wrong on the way, go to standard error."""
     from tapwise.remote import RemoteError, route
 
-    with stages(f"Job {job_id}") as show:
-        told = None
+    with job_progress.shown(job_id) as show:
         for event in remote.events(job_id):
-            show(f"Job {job_id}: {event['state']} {_progress(event)} {event['progress'].get('stage', '')}")
-            if (news := event.get("waiting") or event.get("note")) not in (None, told):
-                print(f"Job {job_id}: {(told := news)}", file=sys.stderr)
+            show(event)
     job = remote.call("GET", route("jobs", job_id))
     if job["state"] != "succeeded":
         raise RemoteError(
@@ -79,7 +74,7 @@ def follow(
     context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
 ) -> None:
     """Wait for a job to end. The exit status is 0 only if it succeeds."""
-    _show(context, wait_for(options.connect(context), job))
+    show_job(context, wait_for(options.connect(context), job))
 
 
 @app.command()
@@ -114,10 +109,10 @@ def workers(context: typer.Context, url: Url = None, token: Token = None, json: 
 def _call(context: typer.Context, method: str, *path: str) -> None:
     from tapwise.remote import route
 
-    _show(context, options.connect(context).call(method, route("jobs", *path)))
+    show_job(context, options.connect(context).call(method, route("jobs", *path)))
 
 
-def _show(context: typer.Context, job: Mapping[str, Any]) -> None:
+def show_job(context: typer.Context, job: Mapping[str, Any]) -> None:
     if options.as_json(context):
         tables.print_json(job)
         return
@@ -127,6 +122,8 @@ def _show(context: typer.Context, job: Mapping[str, Any]) -> None:
     if job["result"] and "executables" in job["result"]:
         print()
         compile_report.show(job["result"]["executables"])
+    elif job["result"] and job["kind"] == "train":
+        print(job_progress.outcome(job["result"]))
 
 
 def _subject(job: Mapping[str, Any]) -> str:

@@ -117,7 +117,7 @@ def unalias(
     from tapwise.remote import route
 
     model = options.connect(context).call("DELETE", route("models", name, "aliases", alias))
-    _say(context, model, f"Removed the alias {name}@{alias}")
+    options.say(context, model, f"Removed the alias {name}@{alias}")
 
 
 @app.command()
@@ -144,7 +144,7 @@ def download(
             file.writelines(response.iter_bytes())
         archive.unzip(zipped, folder, version["size_bytes"])
         Bundle(folder)  # checks every hash
-    _say(context, {**version, "path": str(output)}, f"Saved {pinned} as {output}")
+    options.say(context, {**version, "path": str(output)}, f"Saved {pinned} as {output}")
 
 
 @app.command()
@@ -167,7 +167,9 @@ def delete(
     done = options.connect(context).call(
         "DELETE", route("models", model) if everything else _version_route(model)
     )
-    _say(context, done, "Deleted " + ", ".join(f"{done['name']}@{number}" for number in done["deleted"]))
+    options.say(
+        context, done, "Deleted " + ", ".join(f"{done['name']}@{number}" for number in done["deleted"])
+    )
 
 
 @app.command()
@@ -176,7 +178,9 @@ def collect(context: typer.Context, url: Url = None, token: Token = None, json: 
     from tapwise.remote import route
 
     freed = options.connect(context).call("POST", route("store", "collect"))
-    _say(context, freed, f"Removed {freed['files']} files of {tables.size(freed['size_bytes'])} in all")
+    options.say(
+        context, freed, f"Removed {freed['files']} files of {tables.size(freed['size_bytes'])} in all"
+    )
 
 
 def _split(reference: str) -> tuple[str, str]:
@@ -189,13 +193,6 @@ def _version_route(reference: str, *more: str) -> str:
 
     name, version = _split(reference)
     return route("models", name, "versions", version, *more)
-
-
-def _say(context: typer.Context, data: Any, text: str) -> None:
-    if options.as_json(context):
-        tables.print_json(data)
-    else:
-        print(text)
 
 
 def _show(context: typer.Context, versions: Sequence[Mapping[str, Any]]) -> None:

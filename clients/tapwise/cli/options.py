@@ -1,9 +1,11 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from tapwise.cli.tables import print_json
 
 if TYPE_CHECKING:
     from tapwise.remote import Remote
@@ -51,3 +53,10 @@ def connect(context: typer.Context) -> "Remote":
 
 def as_json(context: typer.Context) -> bool:
     return any(level.params.get("json") for level in (context, context.parent) if level)
+
+
+def say(context: typer.Context, data: Any, text: str) -> None:
+    if as_json(context):
+        print_json(data)
+    else:
+        print(text)

@@ -1,39 +1,64 @@
 """`tapwise serve` and `tapwise worker`. Their defaults, and their variables, are the server's `Settings`."""
 
-import logging
 import signal
+import sys
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tapwise.cli import options
 
-JobSeconds = Annotated[float | None, typer.Option(help="A job's time limit. Default: 3600.")]
+JobSeconds = Annotated[
+    float | None, typer.Option(help="A job's time limit; for training, between two reports. Default: 3600.")
+]
 JobMemory = Annotated[int | None, typer.Option(help="A job's memory limit. Default: 3/4 of the machine's.")]
 
 
+LogFormat = Annotated[str | None, typer.Option(help="text or json. Default: text on a terminal.")]
+_NOT_SETTINGS = ("paths", "shapes")
+
+
+def _option(text: str) -> Any:
+    return typer.Option(help=text, show_default=False)
+
+
 def serve(
+    context: typer.Context,
     paths: Annotated[
         list[Path] | None, typer.Argument(metavar="[DIR]...", help="Served under their folders' names.")
     ] = None,
-    host: Annotated[
-        str | None, typer.Option(help="Default: 127.0.0.1. Any other needs TAPWISE_TOKEN.")
-    ] = None,
-    port: Annotated[int | None, typer.Option(help="Default: 8000. 0 takes a free one.")] = None,
+    host: Annotated[str | None, _option("Default: 127.0.0.1. Any other needs a token.")] = None,
+    port: Annotated[int | None, _option("Default: 8000. 0 takes a free one.")] = None,
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
-    device: Annotated[str | None, typer.Option(help="cpu (the default), cuda or tpu.")] = None,
+    device: Annotated[str | None, _option("cpu (the default), cuda or tpu.")] = None,
     shapes: options.Shapes = None,
     precision: options.Precision = None,
-    worker: Annotated[
-        bool | None, typer.Option(help="Start a worker beside the server. Default: yes.")
+    worker: Annotated[bool | None, _option("Start a worker beside the server. Default: yes.")] = None,
+    tls_cert: Annotated[Path | None, _option("Serve HTTPS with this PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _option("Its key, unless that file holds it too.")] = None,
+    log_format: LogFormat = None,
+    access_log: Annotated[bool | None, _option("Also log successful calls and reads. Default: no.")] = None,
+    deadline_seconds: Annotated[float | None, _option("A request's longest wait. Default: 300.")] = None,
+    drain_seconds: Annotated[float | None, _option("For requests in hand at SIGTERM. Default: 30.")] = None,
+    max_batch: Annotated[int | None, _option("Most rows that are run together. Default: 32.")] = None,
+    max_queue: Annotated[int | None, _option("Most requests that wait for a model. Default: 256.")] = None,
+    max_queue_mb: Annotated[int | None, _option("Of all the requests in hand. Default: 2048.")] = None,
+    max_shapes: Annotated[int | None, _option("Executables kept for a version. Default: 64.")] = None,
+    max_loaded: Annotated[int | None, _option("Versions kept in memory. Default: 16.")] = None,
+    max_loaded_mb: Annotated[int | None, _option("Of those. Default: half of the device's memory.")] = None,
+    max_body_mb: Annotated[int | None, _option("Largest request, in MiB. Default: 256.")] = None,
+    max_inflated_mb: Annotated[int | None, _option("The same, decompressed. Default: the body's.")] = None,
+    max_tensor_mb: Annotated[int | None, _option("Largest input tensor. Default: the body's.")] = None,
+    max_json_depth: Annotated[int | None, _option("Deepest nesting of JSON. Default: 32.")] = None,
+    max_request_memory_mb: Annotated[
+        int | None, _option("What an undeclared shape may take to run. Default: 4096.")
     ] = None,
-    max_body_mb: Annotated[int | None, typer.Option(help="Largest request, in MiB. Default: 256.")] = None,
-    max_upload_mb: Annotated[int | None, typer.Option(help="Largest bundle, in MiB. Default: 16384.")] = None,
-    max_pixels: Annotated[
-        int | None, typer.Option(help="Largest picture or volume. Default: 160,000,000.")
-    ] = None,
+    max_pixels: Annotated[int | None, _option("Largest picture or volume. Default: 160,000,000.")] = None,
+    max_upload_mb: Annotated[int | None, _option("Largest bundle or dataset. Default: 16384.")] = None,
+    max_bundle_files: Annotated[int | None, _option("Most files in a bundle. Default: 1000.")] = None,
+    max_dataset_files: Annotated[int | None, _option("Most files in a dataset. Default: 1,000,000.")] = None,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
 ) -> None:
@@ -41,25 +66,16 @@ def serve(
 
     Example: tapwise serve unet --shape x=1,3,512,512
     """
+    from tapwise_server import logs
     from tapwise_server.settings import Settings
 
-    settings = Settings.read(
-        host=host,
-        port=port,
-        data_dir=data_dir,
-        device=device,
-        precision=precision,
-        worker=worker,
-        max_body_mb=max_body_mb,
-        max_upload_mb=max_upload_mb,
-        max_pixels=max_pixels,
-        job_seconds=job_seconds,
-        job_memory_mb=job_memory_mb,
-    )
-    from tapwise_server.process import Server
+    settings = Settings.read(**{name: v for name, v in context.params.items() if name not in _NOT_SETTINGS})
+    logs.to_stderr(settings.log_format)
+    from tapwise_server.process import Server, tune_process
 
-    _log_to_stderr()
     server = Server(settings, paths or [], shapes or [])
+    tune_process()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     typer.echo(f"Serving {', '.join(map(str, server.versions)) or 'the registry'} at {server.url}")
     server.run()
 
@@ -72,16 +88,20 @@ def worker(
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
+    log_format: LogFormat = None,
     health: Annotated[
         bool, typer.Option("--health", help="Only check that a worker of this host is alive.")
     ] = False,
 ) -> None:
     """Run jobs for the servers that share this data folder, or this database and store."""
+    from tapwise_server import logs
     from tapwise_server.jobs.worker import Worker, check_health
     from tapwise_server.settings import Settings
 
-    _log_to_stderr()
-    settings = Settings.read(data_dir=data_dir, job_seconds=job_seconds, job_memory_mb=job_memory_mb)
+    settings = Settings.read(
+        data_dir=data_dir, job_seconds=job_seconds, job_memory_mb=job_memory_mb, log_format=log_format
+    )
+    logs.to_stderr(settings.log_format)
     if health:
         check_health(settings)
         return
@@ -98,13 +118,3 @@ def worker(
     pool_worker.run(
         stop, lambda: typer.echo(f"Worker {member.id} compiles for {', '.join(member.targets)}{devices}")
     )
-
-
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("tapwise_server")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False

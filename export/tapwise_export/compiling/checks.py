@@ -33,11 +33,13 @@ class Reference(NamedTuple):
     arguments: Arrays
     expected: Arrays | None
     note: str
+    scale: Arrays | None = None
+    """Of gradients: all of them, since one that is zero but for rounding is judged by the others."""
 
 
 def check(bundle: Bundle, program: Program, sizes: Mapping[str, int], executable: Executable) -> Verdict:
     """Raises `BrokenExecutableError` if it fails to run, or gives other results."""
-    arguments, expected, note = _reference(bundle, program, sizes)
+    arguments, expected, note, scale = _reference(bundle, program, sizes)
     values = bundle.weights | arguments
     try:
         with full_width():
@@ -48,7 +50,7 @@ def check(bundle: Bundle, program: Program, sizes: Mapping[str, int], executable
     if expected is None:
         return Verdict(ran=True, checked=False, note=note)
     if program.gradients:
-        return _compare_gradients(actual, expected, note, program.precision)
+        return _compare_gradients(sketch.of(actual), scale or expected, note, program.precision)
     verdicts = [
         _compare(name, actual[name], theirs, note, program.precision, bundle.manifest.tolerance_override)
         for name, theirs in expected.items()
@@ -76,8 +78,9 @@ def _reference(bundle: Bundle, program: Program, sizes: Mapping[str, int]) -> Re
     )
     if program.gradients:
         grads, expected = bundle.sample_gradients
-        if at_sample and expected:
-            return Reference(inputs | grads, expected, "the gradients that export verified")
+        wanted = {name: values for name, values in expected.items() if name in program.gradients.wrt}
+        if at_sample and wanted and grads.keys() == {GRAD + name for name in program.gradients.of}:
+            return Reference(inputs | grads, wanted, "the gradients that export verified", expected)
         ones = {GRAD + spec.name: np.ones(shape_at(spec, sizes), spec.dtype) for spec in graph.outputs}
         return Reference(inputs | ones, None, "the bundle has no gradients for this shape")
     if at_sample:
@@ -117,7 +120,7 @@ def _compare(
 
 
 def _compare_gradients(actual: Arrays, expected: Arrays, note: str, precision: str) -> Verdict:
-    name, error = sketch.distance(sketch.of(actual), expected)
+    name, error = sketch.distance(expected | actual, expected)
     tolerance = GRADIENT_TOLERANCE if precision == FULL else None
     if not math.isfinite(error) or error > (tolerance or math.inf):
         raise BrokenExecutableError(f"its gradient of {name!r} is {error:.2e} from {note}")

@@ -21,6 +21,8 @@ class Device:
     target: Target
     attached: bool
     """Whether it is here to run on."""
+    limit: int | None = None
+    """The bytes that a program may take beside its weights, if a request chose its shape."""
 
     @property
     def handle(self) -> Any:
@@ -43,12 +45,12 @@ def without_hardware(target: Target) -> Device:
     return CPU if target.platform == "cpu" else Device(target, attached=False)
 
 
-def open_accelerator(accelerator: Accelerator) -> Device:
+def open_accelerator(accelerator: Accelerator, *others: Accelerator) -> Device:
     """Call it while owning the accelerator, and before anything else in the process uses JAX."""
     target = accelerator.target
     hardware.require_compiler(target.platform)
     if target.platform == "cuda":
-        os.environ["CUDA_VISIBLE_DEVICES"] = accelerator.id
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(each.id for each in (accelerator, *others))
     jax.config.update("jax_platforms", f"cpu,{target.platform}")
     try:
         handle = jax.devices(target.platform)[0]

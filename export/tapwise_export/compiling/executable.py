@@ -1,7 +1,6 @@
 """Compiles one program for one device to bytes, and loads such bytes."""
 
 import hashlib
-import math
 import pickle
 import time
 from collections.abc import Mapping
@@ -14,15 +13,15 @@ from jax.experimental import serialize_executable
 from tapwise_export.compiler import Executable, cpu_options
 from tapwise_export.compiling import keys
 from tapwise_export.compiling.devices import Device
+from tapwise_export.compiling.footprint import check_limit, largest_value, nbytes, weight_bytes
 from tapwise_export.compiling.report import Report, Verdict
 from tapwise_export.compiling.targets import Target
-from tapwise_export.errors import BrokenExecutableError, CompileError, summary
+from tapwise_export.errors import BrokenExecutableError, CompileError, DoesNotFitError, summary
 from tapwise_export.program import Program
 from tapwise_lowering.dtypes import dtype_named, full_width
 from tapwise_lowering.signature import shape_at
 from tapwise_lowering.taps.survey import survey
 
-DOES_NOT_FIT = "does not fit"
 _LACKS = {"tpu": "float64"}
 """XLA would emulate it with a pair of float32, and lose bits and range in silence."""
 
@@ -52,19 +51,15 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
     ]
     # Before compiling too, since a compiler can take hours over an absurd shape.
     ends = [*program.arguments, *(() if program.gradients else program.graph.outputs)]
-    _check_fit(sum(math.prod(shape_at(spec, sizes)) * spec.dtype.itemsize for spec in ends), device, what)
+    _check_fit(sum(nbytes(spec, sizes) for spec in ends), device, what)
     with full_width():
         traced = program.jitted(target.platform).trace(*arguments)
-        try:
-            compiled = traced.lower().compile(cpu_options() if target.platform == "cpu" else None)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise _does_not_fit(device, what, summary(error, lines=1)) from None
-            raise CompileError(f"XLA cannot compile {what} for {target.name}: {summary(error)}") from None
+        check_limit(largest_value(traced.jaxpr.jaxpr, program), device.limit, what)
+        compiled = compile_traced(traced, device, what)
         seconds = time.perf_counter() - started
         strategies = survey(traced.jaxpr.jaxpr, program.graph.nodes, target.platform)
-    peak = _peak_memory(compiled)
-    _check_fit(peak or 0, device, what)
+    peak = peak_memory(compiled)
+    check_limit((peak or 0) - weight_bytes(program) * (1 + bool(program.gradients)), device.limit, what)
     payload, costs = pickle.dumps(serialize_executable.serialize(compiled)), compiled.cost_analysis() or {}
     return payload, Report(
         key=keys.executable_key(program, sizes, target),
@@ -83,6 +78,18 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
         strategies=[asdict(choice) for choice in strategies],
         verdict=Verdict(ran=False, checked=False, note=f"no {target.name} device was at hand"),
     )
+
+
+def compile_traced(traced: Any, device: Device, what: str) -> Any:
+    """Call it inside `full_width()`. `what` names the program in an error."""
+    try:
+        compiled = traced.lower().compile(cpu_options() if device.target.platform == "cpu" else None)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise _does_not_fit(device, what, summary(error, lines=1)) from None
+        raise CompileError(f"XLA cannot compile {what} for {device.target.name}: {summary(error)}") from None
+    _check_fit(peak_memory(compiled) or 0, device, what)
+    return compiled
 
 
 def check_hash(payload: bytes, report: Report) -> None:
@@ -117,7 +124,7 @@ def _known(figure: float | None) -> float | None:
     return float(figure) if figure is not None and figure > 0 else None
 
 
-def _peak_memory(compiled: Any) -> int | None:
+def peak_memory(compiled: Any) -> int | None:
     stats = compiled.memory_analysis()
     if stats is None:
         return None
@@ -133,8 +140,9 @@ def _check_fit(needed: int, device: Device, what: str) -> None:
         raise _does_not_fit(device, what, figures)
 
 
-def _does_not_fit(device: Device, what: str, figures: str) -> CompileError:
+def _does_not_fit(device: Device, what: str, figures: str) -> DoesNotFitError:
     advice = ", or leave the backward pass out with --no-backward" if "backward" in what else ""
-    return CompileError(
-        f"{what} {DOES_NOT_FIT} {device.target.name}: {figures.rstrip('.')}. Declare a smaller shape{advice}."
+    remedy = "Lower batch_size and raise accumulate" if "training" in what else "Declare a smaller shape"
+    return DoesNotFitError(
+        f"{what} does not fit {device.target.name}: {figures.rstrip('.')}. {remedy}{advice}."
     )

@@ -68,7 +68,13 @@ def cpu_id() -> str:
 
 def attached(platform_name: str) -> Accelerator | None:
     """The device that a process would open: the first visible GPU, or the machine's TPU."""
-    return {"cuda": _gpu, "tpu": _tpu}.get(platform_name, lambda: None)()
+    return next(iter(all_attached(platform_name)), None)
+
+
+def all_attached(platform_name: str) -> list[Accelerator]:
+    """That one, and the other visible ones of its model. A TPU's chips have one owner, and count as one."""
+    found = _gpus() if platform_name == "cuda" else _tpu() if platform_name == "tpu" else []
+    return [each for each in found if each.target == found[0].target]
 
 
 def require_attached(platform_name: str) -> Accelerator:
@@ -81,24 +87,29 @@ def require_attached(platform_name: str) -> Accelerator:
     return found
 
 
-def _gpu() -> Accelerator | None:
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    if not first or not shutil.which("nvidia-smi"):
-        return None
+def _gpus() -> list[Accelerator]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible == "" or not shutil.which("nvidia-smi"):
+        return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
-    for line in listing.stdout.splitlines() if listing.returncode == 0 else ():
-        index, uuid, name = (part.strip() for part in line.split(",", 2))
-        if first == index or (first.startswith("GPU-") and uuid.startswith(first)):
-            return Accelerator(targets.of_gpu(name), uuid)
-    return None
+    lines = listing.stdout.splitlines() if listing.returncode == 0 else []
+    cards, found = [[part.strip() for part in line.split(",", 2)] for line in lines], []
+    for wanted in [card[0] for card in cards] if visible is None else map(str.strip, visible.split(",")):
+        matches = [
+            c for c in cards if wanted == c[0] or (wanted.startswith("GPU-") and c[1].startswith(wanted))
+        ]
+        if not matches:  # CUDA too stops at the first that it does not know
+            break
+        found.append(Accelerator(targets.of_gpu(matches[0][2]), matches[0][1]))
+    return list(dict.fromkeys(found))
 
 
-def _tpu() -> Accelerator | None:
+def _tpu() -> list[Accelerator]:
     models = {tpu.pci_device: name for name, tpu in TPUS.items()}
     for vendor in Path("/sys/bus/pci/devices").glob("*/vendor"):
         if vendor.read_text().strip() == _GOOGLE:
             device = vendor.with_name("device").read_text().strip()
             if device in models:
-                return Accelerator(Target(f"tpu:{models[device]}"), "tpu")
-    return None
+                return [Accelerator(Target(f"tpu:{models[device]}"), "tpu")]
+    return []

@@ -23,6 +23,8 @@ class Fitted:
     """The part of `x` that shows the picture."""
     shown: Box
     """The part of the picture that it shows."""
+    placed: Box
+    """Where the whole picture lies, in the frame of `x`. After a crop it sticks out."""
 
 
 def box(starts: Sequence[int], sides: Sequence[int]) -> Box:
@@ -34,12 +36,12 @@ def fit(picture: Picture, spec: Input, size: Sequence[int], limit: int) -> Fitte
     sides, values = picture.sides, picture.values
     everything = box([0] * len(sides), sides)
     if spec.fit in ("tile", "none"):
-        return Fitted(normalised(values, picture.white, spec), everything, everything)
+        return Fitted(normalised(values, picture.white, spec), everything, everything, everything)
     scaled = _scaled_sides(sides, spec, size)
     check_size(
         scaled, max(limit, int(np.prod(size)))
     )  # a sliver grows without bound when its short side does
-    values = _resized(values, scaled, spec.resample)
+    values = resized(values, scaled, spec.resample)
     if spec.fit == "crop":
         starts = [(side - kept) // 2 for side, kept in zip(scaled, size, strict=True)]
         shown = tuple(
@@ -49,12 +51,11 @@ def fit(picture: Picture, spec: Input, size: Sequence[int], limit: int) -> Fitte
             )
             for start, kept, side, now in zip(starts, size, sides, scaled, strict=True)
         )
-        return Fitted(
-            normalised(values[box(starts, size)], picture.white, spec), box([0] * len(size), size), shown
-        )
+        x = normalised(values[box(starts, size)], picture.white, spec)
+        return Fitted(x, box([0] * len(size), size), shown, box([-start for start in starts], scaled))
     x = normalised(values, picture.white, spec)
     x, inner = padded(x, scaled if spec.fit == "resize" else size, spec, centred=spec.fit == "letterbox")
-    return Fitted(x, inner, everything)
+    return Fitted(x, inner, everything, inner)
 
 
 def _scaled_sides(sides: Sequence[int], spec: Input, size: Sequence[int]) -> Sequence[int]:
@@ -77,7 +78,7 @@ def _scaled_sides(sides: Sequence[int], spec: Input, size: Sequence[int]) -> Seq
     return size
 
 
-def _resized(values: NDArray[Any], sides: Sequence[int], resample: str) -> NDArray[Any]:
+def resized(values: NDArray[Any], sides: Sequence[int], resample: str) -> NDArray[Any]:
     if values.shape[:-1] == tuple(sides):
         return values
     if len(sides) == 3:

@@ -77,10 +77,7 @@ def _pictures(folder: Path, output: Path, summary: Summary) -> list[Path]:
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
         if not (hidden or path.is_dir() or (inside and path.resolve().is_relative_to(inside))):
-            known = formats.split(path.name)[1] not in (None, "json")
-            (
-                found if known or path.suffix.lower() in formats.UNREADABLE_SUFFIXES else summary.ignored
-            ).append(path)
+            (found if formats.is_picture(path.name) else summary.ignored).append(path)
     if not found:
         raise InputError(f"{folder} holds no {formats.READABLE} file")
     return found

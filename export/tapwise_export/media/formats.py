@@ -65,6 +65,11 @@ def split(filename: str) -> tuple[str, str | None]:
     return filename, None
 
 
+def is_picture(filename: str) -> bool:
+    """By its name, a picture or a volume, even one of a kind that is not read."""
+    return split(filename)[1] not in (None, "json") or filename.lower().endswith(UNREADABLE_SUFFIXES)
+
+
 def named(text: str) -> str:
     stem, found = split("." + text.strip().removeprefix("."))
     if stem or found is None:

@@ -17,7 +17,7 @@ _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "lit
 
 
 def read(data: bytes, kind: str, color: str, limit: int) -> Picture:
-    image = _open(data, kind, limit)
+    image = open_within(data, kind, limit)
     if (
         kind != "jpeg" and getattr(image, "n_frames", 1) > 1
     ):  # a phone's JPEG holds extras, such as a depth map
@@ -26,7 +26,9 @@ def read(data: bytes, kind: str, color: str, limit: int) -> Picture:
     if len(image.getbands()) > 1 and tags.get(PLANAR_CONFIGURATION) == 2 and max(tags[BITSPERSAMPLE]) > 8:
         raise InputError("its 16-bit colours are in separate planes; save it interleaved, or as PNG")
     if image.mode in ("RGB", "RGBA") and image.tile and ";16" in _raw_mode(image.tile[0]):
-        return Picture(recolored(_deep_color(image, _open(data, kind, limit)), color, 65535), 65535, kind)
+        return Picture(
+            recolored(_deep_color(image, open_within(data, kind, limit)), color, 65535), 65535, kind
+        )
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         white = 65535 if image.mode.startswith("I;16") else 1
@@ -56,7 +58,7 @@ def recolored(values: NDArray[Any], color: str, white: float) -> NDArray[Any]:
     return values if has_alpha else np.concatenate([rgb, np.full_like(rgb[..., :1], white)], -1)
 
 
-def _open(data: bytes, kind: str, limit: int) -> Any:
+def open_within(data: bytes, kind: str, limit: int) -> Any:
     try:
         image = Image.open(io.BytesIO(data), formats=[kind.upper()])
     except Image.DecompressionBombError:

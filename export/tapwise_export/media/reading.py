@@ -42,7 +42,7 @@ def decode(source: bytes | NDArray[Any], name: str, spec: Input, channels: int, 
 def _decode(data: bytes, spec: Input, channels: int, limit: int) -> Picture:
     kind, rank = formats.sniff(data), len(spec.size or ())
     if kind == "npy":
-        return _array(_npy(data), spec, channels, limit)
+        return _array(npy_view(data), spec, channels, limit)
     if kind in formats.PICTURES:
         if rank == 3 or spec.color is None:
             raise InputError(f"it is a picture, and the model takes {rank}-d arrays of {channels} channels")
@@ -57,7 +57,7 @@ def _decode(data: bytes, spec: Input, channels: int, limit: int) -> Picture:
     raise InputError(f"it is {found}; expected {formats.READABLE}")
 
 
-def _npy(data: bytes) -> NDArray[Any]:
+def npy_view(data: bytes) -> NDArray[Any]:
     """A view of the bytes, so that a false header allocates nothing."""
     stream, npy = io.BytesIO(data), np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0

@@ -1,51 +1,81 @@
-"""Who may call: the holder of the token or, with none set, programs on this machine but no web page."""
+"""Who may call: holders of a token or, while there is none, programs on this machine but no web page."""
 
-import hmac
 import ipaddress
+import re
+from functools import lru_cache
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from tapwise_server.api.exchange import Exchange
+from tapwise_server.errors import ForbiddenError, UnauthorizedError
+from tapwise_server.services import Services
+from tapwise_server.serving.lookups import Lookups
+from tapwise_server.store.tokens import Token, digest_of
 
-from tapwise_server.api.errors import answer
+ANYONE, ANY_TOKEN = "anyone", "any"
+_RULES = [
+    (method, re.compile(path), scope)
+    for method, path, scope in (
+        ("POST", r"/v2/models/.*/infer", "infer"),
+        ("GET", r"/v2/health/(live|ready)|/docs|/docs/static/[^/]+|/openapi\.json", ANYONE),
+        ("POST", r"/v2/models/.*/backward", "train"),
+        ("GET", r"/api/v1/models/[^/]+/versions/[^/]+/(weights|bundle)", "train"),
+        ("GET", r"/v2(/.*)?|/metrics|/api/v1/models(/.*)?", ANY_TOKEN),
+        ("POST", r"/v2/repository/index", ANY_TOKEN),
+        (None, r"/api/v1/(datasets|jobs|workers)(/.*)?", "train"),
+    )
+]
 
-_OPEN = ("/v2/health/live", "/v2/health/ready")
+
+def needed(method: str, path: str) -> str:
+    """The scope of a route. One that no rule names is for admins."""
+    return next(
+        (s for verb, pattern, s in _RULES if verb in (method, None) and pattern.fullmatch(path)), "admin"
+    )
 
 
 class Access:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+    def __init__(self, services: Services, lookups: Lookups, is_loopback: bool) -> None:
+        self._services, self._lookups = services, lookups
+        self._needs_token = not is_loopback
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] not in _OPEN
-        refusal = self._refusal(Headers(scope=scope)) if guarded else None
-        await (refusal or self._app)(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> Response | None:
-        if self._token is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and hmac.compare_digest(
-                given.strip().encode(), self._token.encode()
-            ):
-                return None
-            message = "this server needs its token: send `Authorization: Bearer TOKEN`, or pass --token"
-            return answer(401, message, {"WWW-Authenticate": "Bearer"})
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
-        if not _is_loopback(host):  # a page whose own name was pointed at this machine
-            return answer(
-                403, f"without a token, the Host must be localhost or a loopback address, got {host!r}"
+    async def check(self, exchange: Exchange) -> None:
+        if (scope := needed(exchange.scope["method"], exchange.scope["path"])) == ANYONE:
+            return
+        tokens = await self._lookups.get("tokens", self._tokens)
+        self._needs_token |= bool(tokens)  # revoking the last one must not open the server
+        if not self._needs_token:
+            _check_local(exchange.header(b"host") or "localhost", exchange.header(b"origin"))
+            return
+        scheme, _, secret = exchange.headers.get(b"authorization", b"").partition(b" ")
+        token = tokens.get(digest_of(secret.strip())) if scheme.lower() == b"bearer" else None
+        if token is None:
+            problem = (
+                "this token is not known here, or was revoked" if secret else "this server needs its token"
             )
-        if origin not in (None, f"http://{host}"):
-            return answer(
-                403, f"without a token, no web page may call this server; got the Origin {origin!r}"
+            raise UnauthorizedError(f"{problem}: send `Authorization: Bearer TOKEN`, or pass --token")
+        exchange.caller = token.name
+        if scope != ANY_TOKEN and scope not in token.scopes and "admin" not in token.scopes:
+            raise ForbiddenError(
+                f"this needs the scope {scope}; the token {token.name!r} has {', '.join(token.scopes)}"
             )
-        return None
+
+    def _tokens(self) -> dict[str, Token]:
+        found = self._services.tokens.all()
+        if secret := self._services.settings.token:
+            found.append(Token("TAPWISE_TOKEN", digest_of(secret.encode()), ["admin"], 0))
+        return {token.digest: token for token in found}
 
 
-def _is_loopback(host: str) -> bool:
+@lru_cache(maxsize=64)
+def _check_local(host: str, origin: str | None) -> None:
     try:
         name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+        is_local = name == "localhost" or ipaddress.ip_address(name).is_loopback
     except ValueError:
-        return False
+        is_local = False
+    if not is_local:  # a page whose own name was pointed at this machine
+        raise ForbiddenError(
+            f"without a token, the Host must be localhost or a loopback address, got {host!r}"
+        )
+    if origin not in (None, f"http://{host}", f"https://{host}"):
+        raise ForbiddenError(f"without a token, no web page may call this server; got the Origin {origin!r}")

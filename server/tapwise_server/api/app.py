@@ -1,20 +1,42 @@
 """The application."""
 
-from fastapi import FastAPI
+from functools import cache, partial
+from importlib import metadata
 
-from tapwise_server.api import errors, inference, jobs, registry, uploads
+from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp
+
+from tapwise_server.api import datasets, errors, inference, jobs, openapi, operations, registry, uploads
 from tapwise_server.api.access import Access
+from tapwise_server.api.calls import Calls
+from tapwise_server.api.gateway import Gateway
 from tapwise_server.services import Services
 from tapwise_server.serving.models import Models
+from tapwise_server.serving.scheduler import Scheduler
 
 
-def create_app(services: Services, models: Models) -> FastAPI:
-    # No /docs: FastAPI's page loads its scripts from the network.
-    app = FastAPI(title="Tapwise", openapi_url=None)
+def create_app(services: Services, models: Models, is_loopback: bool = True) -> ASGIApp:
+    settings = services.settings
+    app = FastAPIOffline(
+        title="Tapwise",
+        version=metadata.version("tapwise"),
+        description="Export, compile, serve and train models. Each route names the scope of its token.",
+        redoc_url=None,
+        static_url="/docs/static",
+        swagger_ui_parameters={"validatorUrl": None},  # by default, a badge from the network
+        redirect_slashes=False,
+    )
+    app.state.settings = settings
     app.include_router(inference.routes(services, models))
     app.include_router(uploads.routes(services))
     app.include_router(registry.routes(services, models))
-    app.include_router(jobs.routes(services, models.closing))
-    app.add_middleware(Access, token=services.settings.token)
+    app.include_router(jobs.routes(services, models.shutdown.begun))
+    app.include_router(datasets.routes(services))
+    app.include_router(operations.routes(services, models.meters))
+    app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     errors.install(app)
-    return app
+    calls, access = (
+        Calls(Scheduler(models, settings), settings),
+        Access(services, models.lookups, is_loopback),
+    )
+    return Gateway(app, calls, access, models.meters, settings.access_log)

@@ -1,45 +1,45 @@
-"""Reads a request's body, within a limit that holds before and after decompression."""
+"""Reads a request's body, within limits that hold before and after decompression."""
 
 import json
+import re
 import zlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, ValidationError
 
 from tapwise_export.archive import CHUNK
 from tapwise_export.errors import TooLargeError
 from tapwise_lowering.errors import InputError
+from tapwise_server.serving.payloads import Pieces
 
-Message = TypeVar("Message", bound=BaseModel)
 MAX_JSON = 1 << 20
 """For every JSON body but an inference request."""
-_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
+_LONG_JSON = 1 << 20
 
 
-def _check_size(size: int, limit: int, option: str | None = "--max-body-mb") -> None:
+def check_size(size: int, limit: int, option: str | None, what: str = "the request's body") -> None:
     if size > limit:
         setter = f"; {option} sets it" if option else ""
-        raise TooLargeError(f"the request's body is over the limit of {limit} bytes{setter}")
+        raise TooLargeError(f"{what} is over the limit of {limit} bytes{setter}")
 
 
 async def _chunks(request: Request, limit: int, option: str | None) -> AsyncIterator[bytes]:
-    _check_size(int(request.headers.get("content-length", 0)), limit, option)
+    check_size(int(request.headers.get("content-length", 0)), limit, option)
     size = 0
     async for chunk in request.stream():
-        _check_size(size := size + len(chunk), limit, option)
+        check_size(size := size + len(chunk), limit, option)
         yield chunk
 
 
-async def read(request: Request, limit: int, option: str | None = "--max-body-mb") -> bytes:
-    """The raw bytes, whatever the Content-Type: tritonclient sends none."""
-    return b"".join([chunk async for chunk in _chunks(request, limit, option)])
-
-
 async def save(request: Request, path: Path, limit: int) -> None:
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise InputError("send the file itself as the body, as in `curl --data-binary @FILE`, and not a form")
     pending = bytearray()
     with path.open("wb") as file:
         async for chunk in _chunks(request, limit, "--max-upload-mb"):
@@ -51,44 +51,53 @@ async def save(request: Request, path: Path, limit: int) -> None:
 
 
 async def read_json(request: Request) -> Any:
-    return parse(await read(request, MAX_JSON, None))
-
-
-def parse(text: bytes, advice: str = "") -> Any:
+    """Whatever the Content-Type: tritonclient sends none. An empty body is an empty object."""
+    text = b"".join([chunk async for chunk in _chunks(request, MAX_JSON, None)])
+    data = parse(text or b"{}", request.app.state.settings.max_json_depth)
     try:
-        return json.loads(text)  # the standard parser, since clients write NaN and Infinity bare
+        if "\\u0000" in json.dumps(data, ensure_ascii=False).encode().decode().replace("\\\\", ""):
+            raise InputError("the body's text holds a NUL character")
+    except UnicodeError:  # no database could store it
+        raise InputError("the body's text holds half of a surrogate pair") from None
+    return data
+
+
+def parse(text: bytes, max_depth: int, advice: str = "") -> Any:
+    if _is_deeper(text, max_depth):
+        raise InputError(f"the body is nested deeper than the limit of {max_depth}; --max-json-depth sets it")
+    try:
+        # The standard parser, since clients write NaN and Infinity bare. It holds the interpreter's lock
+        # until it calls back into Python.
+        if len(text) > _LONG_JSON:
+            return json.loads(text, parse_float=lambda s: float(s), parse_int=lambda s: int(s))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}.{advice}") from None
 
 
-def validate(kind: type[Message], data: Any) -> Message:
-    try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        raise InputError(explain(error.errors()[0])) from None
+def _is_deeper(text: bytes, limit: int) -> bool:
+    if text.count(b"[") + text.count(b"{") <= limit:
+        return False
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(re.sub(rb'"[^"]*"', b"", text.translate(None, _NOT_BRACKETS)), np.uint8)
+    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
+    return bool(steps.cumsum(dtype=np.int32).max(initial=0) > limit)
 
 
-def explain(problem: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, in a sentence."""
-    place = ".".join(map(str, problem["loc"])) or "the request"
-    if problem["type"] in ("missing", "extra_forbidden"):
-        return f"{place} is {'missing' if problem['type'] == 'missing' else 'not a known field'}"
-    message = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
-    return f"{place}: {message.removeprefix('Input ')}, got {repr(problem['input'])[:60]}"
-
-
-def inflate(body: bytes, encoding: str | None, limit: int) -> bytes:
-    encoding = (encoding or "identity").lower()
-    if encoding == "identity":
+def inflate(body: Pieces, encoding: str, limit: int) -> Pieces:
+    if (encoding := encoding.strip().lower()) in ("identity", ""):
         return body
-    if encoding not in _WINDOW_BITS:
-        raise InputError(f"Content-Encoding: expected gzip or deflate, got {encoding!r}")
-    stream = zlib.decompressobj(_WINDOW_BITS[encoding])
+    if encoding not in WINDOW_BITS:
+        raise InputError(f"Content-Encoding: expected gzip or deflate, got {encoding[:40]!r}")
+    stream, parts, size = zlib.decompressobj(WINDOW_BITS[encoding]), [], 0
     try:
-        inflated = stream.decompress(body, limit + 1)
+        for part in body.parts:
+            parts.append(stream.decompress(part, limit + 1 - size))
+            size += len(parts[-1])
+            check_size(size, limit, "--max-inflated-mb", "the inflated body")
     except zlib.error as error:
         raise InputError(f"the body is not valid {encoding}: {error}") from None
-    _check_size(len(inflated), limit)
-    if not stream.eof:
-        raise InputError(f"the {encoding} body is cut short")
-    return inflated
+    if not stream.eof or stream.unused_data:
+        raise InputError(f"the {encoding} body {'goes on after its end' if stream.eof else 'is cut short'}")
+    return Pieces([part for part in parts if part])

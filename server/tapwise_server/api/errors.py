@@ -2,72 +2,75 @@
 
 import errno
 import json
-from collections.abc import Mapping
 
 import sqlalchemy as sa
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
-from tapwise_export.errors import TooLargeError, summary
+from tapwise_export.errors import DoesNotFitError, TooLargeError, summary
 from tapwise_lowering.errors import TapwiseError
-from tapwise_server.api.body import explain
-from tapwise_server.errors import (
-    ConflictError,
-    NotAcceptableError,
-    NotFoundError,
-    ServingError,
-    UnavailableError,
-)
+from tapwise_server import errors
 from tapwise_server.store.database import Outage
+from tapwise_server.validation import explain
 
+MESSAGE = "tapwise.error"
+"""Where a request's scope keeps what it was told, for the log."""
+MAX_MESSAGE = 4000
 _STATUSES: dict[type[Exception], int] = {
-    NotFoundError: 404,
-    NotAcceptableError: 406,
-    ConflictError: 409,
+    errors.UnauthorizedError: 401,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.NotAcceptableError: 406,
+    errors.ConflictError: 409,
     TooLargeError: 413,
-    ServingError: 500,
-    UnavailableError: 503,
+    DoesNotFitError: 413,
+    errors.BusyError: 429,
+    errors.ServingError: 500,
+    errors.UnavailableError: 503,
     TapwiseError: 400,
-    ClientDisconnect: 400,
+    ClientDisconnect: 499,
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}
+_FORESEEN = (*_STATUSES, *Outage, sa.exc.DataError, RequestValidationError, HTTPException)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def answer(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    headers = {"Retry-After": "2"} if status == 503 else headers
+def is_unforeseen(error: Exception) -> bool:
+    return not isinstance(error, _FORESEEN) and getattr(error, "errno", None) not in _NO_ROOM
+
+
+def response(error: Exception, scope: Scope) -> Response:
+    status, message = _described(error, scope)
+    scope[MESSAGE] = message = message[:MAX_MESSAGE]
+    headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     return Response(json.dumps({"error": message}), status, headers, media_type="application/json")
 
 
-async def _handle(request: Request, error: Exception) -> Response:
+def _described(error: Exception, scope: Scope) -> tuple[int, str]:
     if isinstance(error, HTTPException):
-        return answer(
-            error.status_code, f"{error.detail}: {request.method} {request.url.path}", error.headers
-        )
+        return error.status_code, f"{error.detail}: {scope['method']} {scope['path']}"
     if isinstance(error, RequestValidationError):
-        return answer(400, explain(error.errors()[0]))
+        return 400, explain(error.errors()[0])
     if status := next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), None):
-        return answer(status, str(error))
+        return status, str(error) or "the client has gone"
     cause = summary(error, lines=1)
     if getattr(error, "errno", None) in _NO_ROOM or (isinstance(error, Outage) and "disk is full" in cause):
         advice = "Nothing was stored. Free some space; `tapwise models collect` removes unused files."
-        return answer(507, f"the server's disk is full ({cause}). {advice}")
+        return 507, f"the server's disk is full ({cause}). {advice}"
     if isinstance(error, Outage):
-        return answer(503, f"the database is unavailable: {cause}")
+        return 503, f"the database is unavailable: {cause}"
     if isinstance(error, sa.exc.DataError):
-        return answer(400, f"a value of the request is not valid: {cause}")
-    return answer(500, f"the server failed: {cause}")
+        return 400, f"a value of the request is not valid: {cause}"
+    return 500, f"the server failed: {cause}"
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    return response(error, request.scope)
 
 
 def install(app: FastAPI) -> None:
-    for kind in (
-        *_STATUSES,
-        *Outage,
-        sa.exc.DataError,
-        OSError,
-        RequestValidationError,
-        HTTPException,
-        Exception,
-    ):
+    for kind in (*_FORESEEN, Exception):
         app.add_exception_handler(kind, _handle)

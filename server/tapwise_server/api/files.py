@@ -4,11 +4,9 @@ import base64
 import binascii
 import json
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from fastapi import Response
 
 from tapwise_export.errors import TooLargeError
 from tapwise_export.media import formats
@@ -17,39 +15,42 @@ from tapwise_export.media.predictor import Predictor
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 from tapwise_server.api import messages
+from tapwise_server.api.exchange import Answer, Exchange
 from tapwise_server.errors import NotAcceptableError
+from tapwise_server.serving.payloads import Pieces
 from tapwise_server.store.versions import Version
 
 MAX_FILES = 64
+_SNIFFED = 512
 _BODY = "the request's body"
 
 
-def is_file(body: bytes, headers: Mapping[str, str]) -> bool:
+def is_file(body: Pieces, exchange: Exchange) -> bool:
     """By its first bytes too, since `curl --data-binary` calls everything a form."""
-    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if messages.LENGTH_KEY in exchange.headers:
+        return False
+    media_type = (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
     if media_type == "multipart/form-data":
         raise InputError(
             "send the file itself as the body, as in `curl --data-binary @photo.jpg`, and not a form"
         )
-    if messages.HEADER_LENGTH.lower() in headers:
-        return False
     named = media_type.startswith("image/") or media_type in (FORMATS[n].media_type for n in ("nii", "npy"))
-    return named or formats.sniff(body) is not None
+    return named or formats.sniff(body.head(_SNIFFED)) is not None
 
 
-def answer_body(version: Version, predictor: Predictor, body: bytes, accept: str) -> Response:
-    offered = predictor.layout.formats
+def answer_body(version: Version, predictor: Predictor, content: Pieces, accept: str) -> Answer:
+    offered, body = predictor.layout.formats, content.joined()
     kind = _negotiate(
         accept, list(dict.fromkeys([formats.choose(offered, None, formats.sniff(body)), *offered, "json"]))
     )
     prediction = predictor.predict(predictor.prepare(body, _BODY))
     if kind not in offered:  # the protocol's JSON, with the finished array as its one tensor
         name = predictor.layout.output.name or ""
-        content, _ = messages.encode(version, messages.Inference({}, {name: False}), {name: prediction.array})
+        parts = messages.encode(version, None, {name: messages.Asked(False)}, {name: prediction.array}).parts
     else:
-        content = prediction.encode(kind)
-    headers = {"Tapwise-Model-Version": str(version.version), "Vary": "Accept"}
-    return Response(content, headers=headers, media_type=FORMATS[kind].media_type)
+        parts = [prediction.encode(kind)]
+    headers = [(b"tapwise-model-version", b"%d" % version.version), (b"vary", b"Accept")]
+    return Answer(parts, [(b"content-type", FORMATS[kind].media_type.encode()), *headers])
 
 
 def _negotiate(accept: str, offered: list[str]) -> str:
@@ -75,8 +76,8 @@ def _negotiate(accept: str, offered: list[str]) -> str:
 
 
 def answer_bytes(
-    version: Version, predictor: Predictor, request: messages.Request, tail: memoryview
-) -> tuple[bytes, int | None]:
+    version: Version, predictor: Predictor, request: messages.InferenceRequest, tail: Pieces
+) -> Answer:
     """A BYTES output with a file for each. In JSON, a file is base64."""
     layout, (entry, *others) = predictor.layout, request.inputs
     check_names("input", [entry.name], [layout.x.name])
@@ -84,12 +85,14 @@ def answer_bytes(
         raise InputError(f"a BYTES input must be the only one, got {[each.name for each in request.inputs]}")
     name, wanted = layout.output.name or "", request.options.format
     asked = messages.asked_outputs(request, [name])
+    if asked[name].classes:
+        raise InputError("classification is for tensors. Files get the classes that the processing names.")
     files = (
         _from_json(entry.data)
         if entry.data is not None
-        else _from_binary(tail, entry.options.binary_data_size)
+        else _from_binary(memoryview(tail.joined()), entry.options.binary_data_size)
     )
-    if len(files) != np.prod(entry.shape, dtype=object):
+    if not files or len(files) != np.prod(entry.shape, dtype=object):
         raise InputError(f"input {entry.name!r}: its shape is {entry.shape}, but it holds {len(files)} files")
     wanted, results = (
         wanted and formats.choose(layout.formats, formats.named(wanted), None),
@@ -99,11 +102,9 @@ def answer_bytes(
         results[number] = predictor.predict(
             predictor.prepare(data, f"input {entry.name!r}[{number}]")
         ).encode(wanted)
-    if not asked[name] and layout.formats != ["json"]:
+    if not asked[name].binary and layout.formats != ["json"]:
         results[:] = [base64.b64encode(result) for result in results]
-    return messages.encode(
-        version, messages.Inference({}, asked, request.id), {name: results.reshape(entry.shape)}
-    )
+    return messages.encode(version, request.id, asked, {name: results.reshape(entry.shape)})
 
 
 def _check_count(count: int) -> None:

@@ -1,73 +1,96 @@
-"""The routes of the Open Inference Protocol: health, metadata and infer."""
+"""The Open Inference Protocol and Triton's extensions, but for the calls themselves."""
 
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator
 from importlib import metadata
 from typing import Any
 
-from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from tapwise_export.media.formats import NO_PROCESSING
-from tapwise_export.media.predictor import Predictor
+from tapwise_export import rows
 from tapwise_lowering.errors import InputError
-from tapwise_server.api import body, files, messages
-from tapwise_server.errors import UnavailableError
+from tapwise_server.api import body, messages, schemas
+from tapwise_server.errors import ConflictError, UnavailableError
 from tapwise_server.services import Services
-from tapwise_server.serving.models import Models, WouldWaitError
+from tapwise_server.serving.models import Models
 from tapwise_server.store.versions import Version
+from tapwise_server.validation import validate
 
-_WAITING_THREADS = 32
+Route = Callable[[Request], Awaitable[Any]]
+EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "model_repository", "statistics"]
 _READY_SECONDS = 2
 """Enough to load a small model whose executables are there."""
+_EVERY = 2**31 - 1
 
 
 def routes(services: Services, models: Models) -> APIRouter:
-    router, max_body = APIRouter(prefix="/v2"), services.settings.max_body_mb << 20
-    waiting_room = CapacityLimiter(_WAITING_THREADS)
-    about = {"name": "tapwise", "version": metadata.version("tapwise"), "extensions": ["binary_tensor_data"]}
+    router, registry = APIRouter(prefix="/v2", tags=["inference"]), services.store.registry
+    about = {"name": "tapwise", "version": metadata.version("tapwise"), "extensions": EXTENSIONS}
 
-    def version_of(request: Request) -> Version:
-        return models.resolve(request.path_params["name"], request.path_params.get("version"))
+    async def version_of(request: Request) -> Version:
+        return await models.resolve(request.path_params["name"], request.path_params.get("version"))
 
-    def predictor(version: Version, may_wait: bool) -> Predictor:
-        if (layout := services.bundles.layout(version)) is None:
-            raise InputError(f"{version}: {NO_PROCESSING}")
-        return Predictor(
-            layout, partial(models.run, version, may_wait=may_wait), services.settings.max_pixels
-        )
+    def of_a_version(ending: str, schema: Any, **options: Any) -> Callable[[Route], Route]:
+        def register(function: Route) -> Route:
+            for start in ("/models/{name}", "/models/{name}/versions/{version}"):
+                router.get(
+                    start + ending, response_model=schema, response_model_exclude_none=True, **options
+                )(function)
+            return function
 
-    @router.get("")
-    async def server_metadata() -> dict[str, Any]:
+        return register
+
+    @router.get("", response_model=schemas.ServerMetadata)
+    async def server_metadata() -> Any:
+        """The server's name, version and extensions."""
         return about
 
-    @router.get("/health/live")
-    async def live() -> dict[str, bool]:
+    @router.get("/health/live", response_model=schemas.Health, response_model_exclude_none=True)
+    async def live() -> Any:
+        """Whether the process answers."""
         return {"live": True}
 
-    @router.get("/health/ready")
-    async def ready() -> dict[str, bool]:
-        return {"live": True, "ready": True}  # the server accepts no connection until its folders are loaded
+    @router.get("/health/ready", response_model=schemas.Health)
+    async def ready() -> Any:
+        """The server accepts no connection until the folders that it was given are loaded."""
+        return {"live": True, "ready": True}
 
-    @router.get("/models/{name}/ready")
-    @router.get("/models/{name}/versions/{version}/ready")
-    def model_ready(request: Request) -> Response:
-        version = version_of(request)
+    @router.get("/models/stats", response_model=schemas.Statistics)
+    async def all_statistics() -> Any:
+        """Of every version that this process has loaded. A model named `stats` is `stats@latest`."""
+        return {"model_stats": [tally.to_json() for tally in models.meters.tallies()]}
+
+    @of_a_version("/stats", schemas.Statistics)
+    async def statistics(request: Request) -> Any:
+        """Of one version, or with none named, of each that this process has loaded."""
+        own = models.meters.tally(version := await version_of(request))
+        is_bare = request.path_params == {"name": version.model}
+        found = [t for t in models.meters.tallies() if t.version.model == version.model] if is_bare else [own]
+        return {"model_stats": [tally.to_json() for tally in sorted(found, key=lambda t: t.version.version)]}
+
+    @of_a_version("/ready", schemas.Readiness, responses={503: {"model": schemas.Readiness | schemas.Error}})
+    async def model_ready(request: Request) -> Any:
+        """Starts loading the version, and answers 503 until its declared shapes are compiled and warm."""
+        version = await version_of(request)
         try:
-            models.get(version, _READY_SECONDS)
-        except UnavailableError as error:
-            return JSONResponse({"name": version.model, "ready": False, "error": str(error)}, 503)
-        return JSONResponse({"name": version.model, "ready": True})
+            await models.get(version, _READY_SECONDS)
+        except (UnavailableError, ConflictError) as error:
+            return JSONResponse(
+                {"name": version.model, "ready": False, "error": str(error)}, 503, {"Retry-After": "2"}
+            )
+        return {"name": version.model, "ready": True}
 
-    @router.get("/models/{name}")
-    @router.get("/models/{name}/versions/{version}")
-    def model_metadata(request: Request) -> dict[str, Any]:
-        version = version_of(request)
-        graph, layout = services.bundles.graph(version), services.bundles.layout(version)
+    @of_a_version("", schemas.ModelMetadata)
+    async def model_metadata(request: Request) -> Any:
+        """Inputs and outputs, with −1 for a dynamic axis."""
+        return await run_in_threadpool(describe, await version_of(request))
+
+    def describe(version: Version) -> dict[str, Any]:
+        _, graph, layout = services.bundles.outline(version)
         return {
             "name": version.model,
-            "versions": [str(number) for number in services.store.registry.numbers(version.model)],
+            "versions": [str(number) for number in registry.numbers(version.model)],
             "platform": "tapwise_xla",
             "inputs": [messages.describe(spec) for spec in graph.inputs],
             "outputs": [messages.describe(spec) for spec in graph.outputs],
@@ -77,34 +100,62 @@ def routes(services: Services, models: Models) -> APIRouter:
             },
         }
 
-    @router.post("/models/{name}/infer")
-    @router.post("/models/{name}/versions/{version}/infer")
-    async def infer(request: Request) -> Response:
-        raw = await body.read(request, max_body)
+    @of_a_version("/config", schemas.ModelConfig)
+    async def model_config(request: Request) -> Any:
+        """As Triton's. With a `max_batch_size` above 0, the shapes leave the batch out."""
+        version = await version_of(request)
+        described = await run_in_threadpool(describe, version)
+        batches = rows.batch_axis(services.bundles.outline(version).manifest) is not None
+        config = {name: described[name] for name in ("name", "platform")}
+        for side in ("input", "output"):
+            config[side] = [
+                {"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"][batches:]}
+                for t in described[f"{side}s"]
+            ]
+        config |= {"backend": "tapwise", "max_batch_size": services.settings.max_batch * batches}
+        return config | ({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batches else {})
 
-        def answer(may_wait: bool) -> Response:
-            version = version_of(request)
-            inflated = body.inflate(raw, request.headers.get("content-encoding"), max_body)
-            if files.is_file(inflated, request.headers):
-                return files.answer_body(
-                    version, predictor(version, may_wait), inflated, request.headers.get("accept", "")
+    def index() -> Iterator[dict[str, str]]:
+        for name in registry.names(_EVERY):
+            for version in registry.versions(name, _EVERY):
+                state, reason = (
+                    "UNAVAILABLE",
+                    "unloaded" if name in models.withdrawn else "it loads at its first request",
                 )
-            message, tail = messages.read(inflated, request.headers.get(messages.HEADER_LENGTH))
-            if message and any(entry.datatype == "BYTES" for entry in message.inputs):
-                content, length = files.answer_bytes(version, predictor(version, may_wait), message, tail)
-            else:
-                inference = messages.decode(services.bundles.graph(version), message, tail)
-                results = models.run(version, inference.inputs, may_wait)
-                content, length = messages.encode(version, inference, results)
-            if length is None:
-                return Response(content, media_type="application/json")
-            return Response(
-                content, headers={messages.HEADER_LENGTH: str(length)}, media_type="application/octet-stream"
-            )
+                if models.ready(version) or models.is_loading(version):
+                    state, reason = "READY" if models.ready(version) else "LOADING", ""
+                yield {"name": name, "version": str(version.version), "state": state, "reason": reason}
 
-        try:
-            return await run_in_threadpool(answer, False)
-        except WouldWaitError:  # on threads of their own, or they would starve every other request
-            return await to_thread.run_sync(answer, True, limiter=waiting_room)
+    @router.post(
+        "/repository/index",
+        response_model=list[schemas.RepositoryEntry],
+        openapi_extra=schemas.json_body(schemas.IndexRequest, required=False),
+    )
+    async def repository_index(request: Request) -> Any:
+        """Every version, and its state in this process."""
+        only_ready = validate(schemas.IndexRequest, await body.read_json(request)).ready
+        found = await run_in_threadpool(lambda: list(index()))
+        return [entry for entry in found if entry["state"] == "READY" or not only_ready]
+
+    @router.post("/repository/models/{name}/load", response_class=Response)
+    async def load(request: Request, name: str) -> Response:
+        """Load a version in this process, and wait until it is ready."""
+        if validate(schemas.LoadRequest, await body.read_json(request)).parameters:
+            raise InputError("a load takes no config and no files. Add a model with `tapwise push`.")
+        models.withdrawn.discard((version := await models.resolve(name)).model)
+        await models.get(version, services.settings.deadline_seconds)
+        return Response()
+
+    @router.post("/repository/models/{name}/unload", response_class=Response)
+    async def unload(name: str) -> Response:
+        """Free a model's memory in this process. It answers 409 until it is loaded again.
+
+        `NAME@VERSION` frees only that version, which loads again at its next request.
+        """
+        version = await models.resolve(name)
+        if name == version.model:
+            models.withdrawn.add(name)
+        models.unload(version.model, None if name == version.model else [version.version])
+        return Response()
 
     return router

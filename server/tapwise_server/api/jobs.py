@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
-from tapwise_server.api import body, paging
+from tapwise_server.api import body, paging, schemas
 from tapwise_server.jobs.board import Board
 from tapwise_server.jobs.kinds import KINDS
 from tapwise_server.jobs.records import ACTIVE, STATES, Job
@@ -28,7 +28,7 @@ _EVENTS_AT_ONCE = 500
 
 
 def routes(services: Services, closing: threading.Event) -> APIRouter:
-    router, board = APIRouter(prefix="/api/v1"), services.board
+    router, board = APIRouter(prefix="/api/v1", tags=["jobs"]), services.board
 
     def submit(submitted: Any, key: str | None) -> Job:
         if not isinstance(submitted, dict) or not isinstance(submitted.get("kind"), str):
@@ -41,50 +41,54 @@ def routes(services: Services, closing: threading.Event) -> APIRouter:
             key = f"user {key}"
             if job := board.earlier(key, submitted):  # before the checks, since an alias may have moved
                 return job
-        kind = KINDS[submitted["kind"]]
-        request = body.validate(
-            kind.request, {name: value for name, value in submitted.items() if name != "kind"}
-        )
-        return board.submit(kind.order(request, services), key, submitted)
+        fields = {name: value for name, value in submitted.items() if name != "kind"}
+        return board.submit(KINDS[submitted["kind"]].order(fields, services), key, submitted)
 
-    @router.post("/jobs")
-    async def submit_job(request: Request) -> dict[str, Any]:
+    @router.post("/jobs", response_model=schemas.Job, openapi_extra=schemas.json_body("JobRequest"))
+    async def submit_job(request: Request) -> Any:
+        """A repeated `Idempotency-Key` header gives the same job."""
         job = await run_in_threadpool(
             submit, await body.read_json(request), request.headers.get("idempotency-key")
         )
         return job.to_json()
 
-    @router.get("/jobs")
+    @router.get("/jobs", response_model=schemas.Page[schemas.Job])
     def list_jobs(
         limit: paging.Limit = paging.DEFAULT, after: paging.Number = None, state: str | None = None
-    ) -> dict[str, Any]:
+    ) -> Any:
+        """Newest first."""
         check_names("state", [state] if state is not None else [], STATES, complete=False)
         return paging.page(board.newest(limit + 1, after, state), limit, lambda job: job.number, Job.to_json)
 
-    @router.get("/jobs/{job}")
-    def get_job(job: str) -> dict[str, Any]:
+    @router.get("/jobs/{job}", response_model=schemas.Job)
+    def get_job(job: str) -> Any:
+        """With its progress, and its result or error."""
         return board.get(job).to_json()
 
-    @router.post("/jobs/{job}/cancel")
-    def cancel_job(job: str) -> dict[str, Any]:
+    @router.post("/jobs/{job}/cancel", response_model=schemas.Job)
+    def cancel_job(job: str) -> Any:
+        """Ends its process."""
         return board.cancel(job).to_json()
 
-    @router.post("/jobs/{job}/resume")
-    def resume_job(job: str) -> dict[str, Any]:
+    @router.post("/jobs/{job}/resume", response_model=schemas.Job)
+    def resume_job(job: str) -> Any:
+        """Queues a failed or cancelled job again. Training goes on from its checkpoint."""
         return board.resume(job).to_json()
 
-    @router.get("/jobs/{job}/events")
+    @router.get("/jobs/{job}/events", response_class=StreamingResponse, responses=schemas.EVENTS_ANSWER)
     def job_events(
         job: str,
         after: paging.Number = None,
         last_event_id: Annotated[int | None, Header(ge=0, lt=2**31)] = None,
     ) -> StreamingResponse:
+        """Server-sent events, until the job ends."""
         stream = _events(board, board.get(job).id, last_event_id or after or 0, closing)
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
 
-    @router.get("/workers")
-    def list_workers(limit: paging.Limit = paging.DEFAULT, after: str = "") -> dict[str, Any]:
+    @router.get("/workers", response_model=schemas.Page[schemas.Worker])
+    def list_workers(limit: paging.Limit = paging.DEFAULT, after: str = "") -> Any:
+        """The living ones."""
         found = sorted((w for w in board.roster.living() if w["id"] > after), key=lambda worker: worker["id"])
         return paging.page(found, limit, lambda worker: worker["id"], dict)
 

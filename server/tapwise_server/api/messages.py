@@ -1,168 +1,209 @@
-"""Inference requests and responses, with the binary tensor extension."""
+"""Inference requests and responses, with the binary tensor and classification extensions."""
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from tapwise_export.storage import Arrays
+from tapwise_lowering.dtypes import DType
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.graph import Graph, TensorSpec
-from tapwise_lowering.signature import bind, check_names
+from tapwise_lowering.signature import check_names
 from tapwise_server.api import tensors
-from tapwise_server.api.body import parse, validate
+from tapwise_server.api.body import check_size, parse
+from tapwise_server.api.exchange import Answer
+from tapwise_server.serving.payloads import Pieces, Tensor
 from tapwise_server.store.versions import Version
+from tapwise_server.validation import validate
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+LENGTH_KEY = HEADER_LENGTH.lower().encode()
+MAX_RANK = 32
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
+_SHORT_HEADER = 1024
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class _Message(BaseModel):
     """Unknown keys are ignored, as the protocol asks."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, frozen=True)
 
 
-class _Parameters(_Message):
-    binary_data_size: _Count | None = None
+class Parameters(_Message):
+    binary_data_size: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
-    classification: int = 0
-    format: str | None = None
-    shared_memory_region: str | None = None
+    classification: _Count = Field(
+        0, description="Of an output: its k largest values, as `value:index[:label]`."
+    )
+    timeout: Annotated[int, Field(ge=0, lt=2**64)] = Field(0, description="Microseconds until it must start.")
+    format: str | None = Field(None, description="Of the files that answer a BYTES input.")
+    shared_memory_region: str | None = Field(None, description="Refused.")
+
+
+_NONE = Parameters.model_validate({})
 
 
 class _Parametrised(_Message):
-    parameters: _Parameters | None = None
+    parameters: Parameters | None = None
 
     @property
-    def options(self) -> _Parameters:
-        options = self.parameters or _Parameters()
-        if options.classification or options.shared_memory_region is not None:
-            raise InputError("this server has neither the classification nor the shared memory extension")
+    def options(self) -> Parameters:
+        options = self.parameters or _NONE
+        if options.shared_memory_region is not None:
+            raise InputError("this server has no shared memory extension")
         return options
 
 
-class _Input(_Parametrised):
+class RequestInput(_Parametrised):
     name: str
-    shape: list[_Count]
+    shape: Annotated[list[_Count], Field(max_length=MAX_RANK)]
     datatype: str
     data: list[Any] | None = None
 
 
-class _Output(_Parametrised):
+class RequestOutput(_Parametrised):
     name: str
 
 
-class Request(_Parametrised):
+class InferenceRequest(_Parametrised):
     id: str | None = None
-    inputs: list[_Input]
-    outputs: list[_Output] | None = None
+    inputs: list[RequestInput]
+    outputs: list[RequestOutput] | None = None
 
 
-@dataclass(frozen=True)
-class Inference:
-    inputs: Arrays
-    outputs: dict[str, bool]
-    """Each output that is asked for → whether to send it as bytes."""
-    id: str | None = None
+class Asked(NamedTuple):
+    binary: bool
+    classes: int = 0
 
 
-def read(body: bytes, header_length: str | None) -> tuple[Request | None, memoryview]:
-    """The request's JSON, or None for one raw tensor, and the bytes that follow."""
-    length = len(body) if header_length is None else _length(header_length, len(body))
-    tail = memoryview(body)[length:]
+def read(body: Pieces, header_length: str | None, max_depth: int) -> InferenceRequest | None:
+    """Takes the JSON off the body. None is one raw tensor."""
+    length = body.size if header_length is None else _length(header_length, body.size)
     if header_length is not None and length == 0:
-        return None, tail
-    return validate(Request, parse(body[:length], f" Binary data needs the {HEADER_LENGTH} header.")), tail
+        return None
+    text = body.take(length).joined()
+    return (_remembered if body.size and length <= _SHORT_HEADER else _request)(text, max_depth)
 
 
-def decode(graph: Graph, request: Request | None, tail: memoryview) -> Inference:
-    names = [spec.name for spec in graph.outputs]
-    if request is None:
-        return Inference(_raw_input(graph, tail), dict.fromkeys(names, True))
-    asked = asked_outputs(request, names)
-    return Inference(_inputs(graph, request.inputs, tail), asked, request.id)
+def _request(text: bytes, max_depth: int) -> InferenceRequest:
+    return validate(
+        InferenceRequest, parse(text, max_depth, f" Binary data needs the {HEADER_LENGTH} header.")
+    )
 
 
-def asked_outputs(request: Request, names: Sequence[str]) -> dict[str, bool]:
-    binary = request.options.binary_data_output
-    asked = {
-        out.name: binary if out.options.binary_data is None else out.options.binary_data
-        for out in request.outputs or ()
-    }
-    check_names("output", asked, names, complete=False)
-    return asked or dict.fromkeys(names, binary)
+_remembered = lru_cache(maxsize=256)(_request)
+"""A client that sends binary tensors mostly repeats its JSON to the letter."""
 
 
 def _length(header: str, body_size: int) -> int:
     if not (header.isascii() and header.isdigit() and len(header) < 20 and int(header) <= body_size):
         raise InputError(
-            f"{HEADER_LENGTH}: expected a number up to the body's {body_size} bytes, got {header!r}"
+            f"{HEADER_LENGTH}: expected a number up to the body's {body_size} bytes, got {header[:40]!r}"
         )
     return int(header)
 
 
-def _inputs(graph: Graph, given: Sequence[_Input], tail: memoryview) -> Arrays:
-    shapes = {entry.name: entry.shape for entry in given}
-    if len(shapes) < len(given):
-        raise InputError(f"an input is given twice: got {[entry.name for entry in given]}")
-    bind(graph, shapes)
-    dtypes, arrays = {spec.name: spec.dtype for spec in graph.inputs}, {}
-    for entry in given:
+def raw_request(graph: Graph, size: int) -> InferenceRequest:
+    """For a body that is one tensor and no JSON: its size must decide its shape."""
+    spec = graph.inputs[0]
+    fixed = [side for side in spec.shape if isinstance(side, int)]
+    if len(graph.inputs) > 1 or len(spec.shape) - len(fixed) > 1:
+        raise InputError(f"{HEADER_LENGTH}: 0 needs a model with one input and at most one dynamic axis")
+    free = size // max(math.prod(fixed) * spec.dtype.itemsize, 1)
+    entry = {
+        "name": spec.name,
+        "shape": [side if isinstance(side, int) else free for side in spec.shape],
+        "datatype": tensors.datatype(spec.dtype),
+        "parameters": {"binary_data_size": size},
+    }
+    return validate(InferenceRequest, {"inputs": [entry], "parameters": {"binary_data_output": True}})
+
+
+def shapes(request: InferenceRequest) -> dict[str, list[int]]:
+    found = {entry.name: entry.shape for entry in request.inputs}
+    if len(found) < len(request.inputs):
+        raise InputError(f"an input is given twice: got {[entry.name for entry in request.inputs][:20]}")
+    return found
+
+
+def inputs(
+    request: InferenceRequest, dtypes: Mapping[str, DType], tail: Pieces, limit: int
+) -> dict[str, Tensor]:
+    """For a request whose names and shapes have passed."""
+    found: dict[str, Tensor] = {}
+    for entry in request.inputs:
         name, dtype, size = entry.name, dtypes[entry.name], entry.options.binary_data_size
         if entry.datatype != tensors.datatype(dtype):
             raise InputError(
-                f"input {name!r}: expected datatype {tensors.datatype(dtype)}, got {entry.datatype}"
+                f"input {name!r}: expected datatype {tensors.datatype(dtype)}, got {entry.datatype[:40]}"
             )
+        # An empty tensor counts as if its zeros were ones, since NumPy cannot even describe a vast one.
+        if (claimed := math.prod(filter(None, entry.shape)) * dtype.itemsize) > limit:
+            check_size(claimed, limit, "--max-tensor-mb", f"input {name!r}")
         if size is not None and entry.data is None:
-            arrays[name], tail = tensors.from_bytes(name, tail[:size], dtype, entry.shape), tail[size:]
+            found[name] = tensors.from_bytes(name, tail.take(size), size, dtype, entry.shape)
         elif size is None and entry.data is not None:
-            arrays[name] = tensors.from_values(name, entry.data, dtype, entry.shape)
+            found[name] = tensors.from_values(name, entry.data, dtype, entry.shape)
         else:
             raise InputError(f"input {name!r}: expected exactly one of data and parameters.binary_data_size")
-    if len(tail):
-        raise InputError(f"the body has {len(tail)} bytes more than its inputs' binary_data_size add up to")
-    return arrays
+    if tail.size:
+        raise InputError(f"the body has {tail.size} bytes more than its inputs' binary_data_size add up to")
+    return found
 
 
-def _raw_input(graph: Graph, data: memoryview) -> Arrays:
-    """A body that is one tensor and no JSON: its size must decide its shape."""
-    spec = graph.inputs[0]
-    fixed = [size for size in spec.shape if isinstance(size, int)]
-    if len(graph.inputs) > 1 or len(spec.shape) - len(fixed) > 1:
-        raise InputError(f"{HEADER_LENGTH}: 0 needs a model with one input and at most one dynamic axis")
-    free = len(data) // max(math.prod(fixed) * spec.dtype.itemsize, 1)
-    shape = [size if isinstance(size, int) else free for size in spec.shape]
-    return {spec.name: tensors.from_bytes(spec.name, data, spec.dtype, shape)}
+def asked_outputs(request: InferenceRequest, names: Collection[str]) -> dict[str, Asked]:
+    binary = request.options.binary_data_output
+    if not request.outputs:
+        return dict.fromkeys(names, Asked(binary))
+    asked = {}
+    for output in request.outputs:
+        options = output.options
+        asked[output.name] = Asked(
+            binary if options.binary_data is None else options.binary_data, options.classification
+        )
+    check_names("output", asked, names, complete=False)
+    return asked
 
 
-def encode(version: Version, request: Inference, results: Arrays) -> tuple[bytes, int | None]:
-    """The response's body and, if bytes follow its JSON, the JSON's length."""
-    outputs, blobs = [], []
-    for name, binary in request.outputs.items():
+def encode(
+    version: Version,
+    request_id: str | None,
+    asked: Mapping[str, Asked],
+    results: Arrays,
+    labels: Mapping[str, Sequence[str]] | None = None,
+) -> Answer:
+    """`labels` has the class names of the outputs that have any."""
+    entries, blobs = [], []
+    for name, (binary, classes) in asked.items():
         array = results[name]
-        entry: dict[str, Any] = {
-            "name": name,
-            "datatype": tensors.datatype(array.dtype),
-            "shape": array.shape,
-        }
+        if classes:
+            array = tensors.classified(array, classes, (labels or {}).get(name))
+        head = _head(name, array.dtype, array.shape)
         if binary:
             blobs.append(tensors.to_bytes(array))
-            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
+            entries.append(f'{head},"parameters":{{"binary_data_size":{len(blobs[-1])}}}}}')
         else:
-            entry["data"] = tensors.to_values(array)
-        outputs.append(entry)
-    head = {
-        "model_name": version.model,
-        "model_version": str(version.version),
-        **({} if request.id is None else {"id": request.id}),
-    }
-    text = json.dumps({**head, "outputs": outputs}, separators=(",", ":")).encode()
-    return b"".join([text, *blobs]), len(text) if blobs else None
+            entries.append(f'{head},"data":[{tensors.to_text(array)}]}}')
+    named = "" if request_id is None else f'"id":{_dumps(request_id)},'
+    start = f'{{"model_name":{_dumps(version.model)},"model_version":"{version.version}",{named}'
+    text = f'{start}"outputs":[{",".join(entries)}]}}'.encode()
+    if not blobs:
+        return Answer([text], [(b"content-type", b"application/json")])
+    return Answer(
+        [text, *blobs], [(b"content-type", b"application/octet-stream"), (LENGTH_KEY, b"%d" % len(text))]
+    )
+
+
+@lru_cache(maxsize=1024)
+def _head(name: str, dtype: DType, shape: tuple[int, ...]) -> str:
+    """An output's JSON, still open."""
+    return _dumps({"name": name, "datatype": tensors.datatype(dtype), "shape": shape})[:-1]
 
 
 def describe(spec: TensorSpec) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from fastapi import Query
 T = TypeVar("T")
 DEFAULT = 100
 Limit = Annotated[int, Query(ge=1, le=1000)]
+Name = Annotated[str, Query(pattern=r"^[^\x00]*$")]
 Number = Annotated[int | None, Query(ge=0, lt=2**31)]
 
 

@@ -8,25 +8,19 @@ from urllib.parse import quote
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict
 
 from tapwise_export import archive, storage
 from tapwise_export.manifest import WEIGHTS
 from tapwise_lowering.errors import InputError
-from tapwise_server.api import body, paging
+from tapwise_server.api import body, paging, schemas
 from tapwise_server.services import Services
 from tapwise_server.serving.models import Models
 from tapwise_server.store.versions import Version
-
-
-class _Alias(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    version: int | str
+from tapwise_server.validation import validate
 
 
 def routes(services: Services, models: Models) -> APIRouter:
-    router, registry = APIRouter(prefix="/api/v1"), services.store.registry
+    router, registry = APIRouter(prefix="/api/v1", tags=["registry"]), services.store.registry
 
     def show_model(name: str) -> dict[str, Any]:
         return {"name": name, "versions": registry.numbers(name), "aliases": registry.aliases(name)}
@@ -37,45 +31,63 @@ def routes(services: Services, models: Models) -> APIRouter:
 
     def delete(name: str, number: int | None) -> dict[str, Any]:
         deleted = registry.delete(name, number)
-        models.unload([f"{name}@{each}" for each in deleted])
+        models.unload(name, deleted)
+        if number is None:
+            models.withdrawn.discard(name)
+        for each in deleted:
+            models.meters.forget(f"{name}@{each}")
         return {"name": name, "deleted": deleted}
 
-    @router.get("/models")
-    def list_models(limit: paging.Limit = paging.DEFAULT, after: str = "") -> dict[str, Any]:
+    @router.get("/models", response_model=schemas.Page[schemas.Model])
+    def list_models(limit: paging.Limit = paging.DEFAULT, after: paging.Name = "") -> Any:
+        """By name."""
         return paging.page(registry.names(limit + 1, after), limit, str, show_model)
 
-    @router.get("/models/{name}")
-    def get_model(name: str) -> dict[str, Any]:
+    @router.get("/models/{name}", response_model=schemas.Model)
+    def get_model(name: str) -> Any:
+        """Its versions and aliases."""
         return show_model(registry.get(name).model)
 
-    @router.delete("/models/{name}")
-    def delete_model(name: str) -> dict[str, Any]:
+    @router.delete("/models/{name}", response_model=schemas.Deleted)
+    def delete_model(name: str) -> Any:
+        """Every version and alias."""
         if (model := registry.get(name).model) != name:
             raise InputError(f"{name} is one version. Delete it at /api/v1/models/{model}/versions/VERSION.")
         return delete(name, None)
 
-    @router.get("/models/{name}/versions")
-    def list_versions(
-        name: str, limit: paging.Limit = paging.DEFAULT, after: paging.Number = None
-    ) -> dict[str, Any]:
+    @router.get("/models/{name}/versions", response_model=schemas.Page[schemas.Version])
+    def list_versions(name: str, limit: paging.Limit = paging.DEFAULT, after: paging.Number = None) -> Any:
+        """Oldest first."""
         found = registry.versions(registry.get(name).model, limit + 1, after or 0)
         return paging.page(found, limit, lambda version: version.version, show_version)
 
-    @router.get("/models/{name}/versions/{version}")
-    def get_version(name: str, version: str) -> dict[str, Any]:
+    @router.get("/models/{name}/versions/{version}", response_model=schemas.Version)
+    def get_version(name: str, version: str) -> Any:
+        """By number, alias or `latest`."""
         return show_version(registry.get(name, version))
 
-    @router.delete("/models/{name}/versions/{version}")
-    def delete_version(name: str, version: str) -> dict[str, Any]:
+    @router.delete("/models/{name}/versions/{version}", response_model=schemas.Deleted)
+    def delete_version(name: str, version: str) -> Any:
+        """Refused while an alias names it."""
         return delete(name, registry.get(name, version).version)
 
-    @router.get("/models/{name}/versions/{version}/bundle")
+    @router.get(
+        "/models/{name}/versions/{version}/bundle",
+        response_class=StreamingResponse,
+        responses=schemas.ZIP_ANSWER,
+    )
     def download_bundle(name: str, version: str) -> StreamingResponse:
+        """As a zip file."""
         found = registry.get(name, version)
-        return _attachment(services.bundles.zipped(found), f"{name}-{found.version}.zip", "application/zip")
+        return attachment(services.bundles.zipped(found), f"{name}-{found.version}.zip", "application/zip")
 
-    @router.get("/models/{name}/versions/{version}/weights")
+    @router.get(
+        "/models/{name}/versions/{version}/weights",
+        response_class=StreamingResponse,
+        responses=schemas.FILE_ANSWER,
+    )
     def download_weights(name: str, version: str) -> StreamingResponse:
+        """As safetensors, under the names of the state_dict."""
         found = registry.get(name, version)
 
         def chunks() -> Iterator[bytes]:
@@ -85,11 +97,16 @@ def routes(services: Services, models: Models) -> APIRouter:
                     storage.write_tensors(path := folder / WEIGHTS, bundle.state_dict())
                 yield from archive.chunks_of(path)
 
-        return _attachment(chunks(), f"{name}-{found.version}.safetensors", "application/octet-stream")
+        return attachment(chunks(), f"{name}-{found.version}.safetensors", "application/octet-stream")
 
-    @router.put("/models/{name}/aliases/{alias}")
-    async def set_alias(request: Request, name: str, alias: str) -> dict[str, Any]:
-        wanted = body.validate(_Alias, await body.read_json(request)).version
+    @router.put(
+        "/models/{name}/aliases/{alias}",
+        response_model=schemas.Version,
+        openapi_extra=schemas.json_body(schemas.AliasRequest),
+    )
+    async def set_alias(request: Request, name: str, alias: str) -> Any:
+        """Create or move it."""
+        wanted = validate(schemas.AliasRequest, await body.read_json(request)).version
 
         def move() -> dict[str, Any]:
             registry.set_alias(version := registry.get(name, wanted), alias)
@@ -97,19 +114,21 @@ def routes(services: Services, models: Models) -> APIRouter:
 
         return await run_in_threadpool(move)
 
-    @router.delete("/models/{name}/aliases/{alias}")
-    def delete_alias(name: str, alias: str) -> dict[str, Any]:
+    @router.delete("/models/{name}/aliases/{alias}", response_model=schemas.Model)
+    def delete_alias(name: str, alias: str) -> Any:
+        """Its version stays."""
         registry.delete_alias(model := registry.get(name).model, alias)
         return show_model(model)
 
-    @router.post("/store/collect")
-    def collect() -> dict[str, int]:
+    @router.post("/store/collect", response_model=schemas.Collected)
+    def collect() -> Any:
+        """Remove the files, executables and checkpoints that nothing needs."""
         return services.collect()
 
     return router
 
 
-def _attachment(chunks: Iterator[bytes], filename: str, media_type: str) -> StreamingResponse:
+def attachment(chunks: Iterator[bytes], filename: str, media_type: str) -> StreamingResponse:
     first = next(chunks)  # now, while an error can still be answered
     disposition = f"attachment; filename*=UTF-8''{quote(filename, safe='')}"
     return StreamingResponse(

@@ -10,16 +10,18 @@ from fastapi.concurrency import run_in_threadpool
 
 from tapwise_export import archive
 from tapwise_export.compiling import shapes, targets
-from tapwise_server.api import body
+from tapwise_server.api import body, schemas
 from tapwise_server.jobs.kinds.compiling import order_for
 from tapwise_server.services import Services
 from tapwise_server.store.versions import Version, check_name
 
 
 def routes(services: Services) -> APIRouter:
-    router, limit = APIRouter(prefix="/api/v1"), services.settings.max_upload_mb << 20
+    router, limit = APIRouter(prefix="/api/v1", tags=["registry"]), services.settings.max_upload_mb << 20
 
-    @router.post("/models/{name}/versions")
+    @router.post(
+        "/models/{name}/versions", response_model=schemas.PushedVersion, openapi_extra=schemas.FILE_BODY
+    )
     async def push(
         request: Request,
         name: str,
@@ -27,7 +29,8 @@ def routes(services: Services) -> APIRouter:
         target: Annotated[list[str] | None, Query()] = None,
         parent: str | None = None,
         compiles: Annotated[bool, Query(alias="compile")] = True,
-    ) -> dict[str, Any]:
+    ) -> Any:
+        """The body is a zipped bundle."""
         check_name(name)
         declared = [shapes.parse(text) for text in shape or ()]
         wanted = dict.fromkeys([services.target] * compiles + [targets.named(text) for text in target or ()])
@@ -42,7 +45,7 @@ def routes(services: Services) -> APIRouter:
                 jobs.append(services.board.submit_in(connection, order).id)
 
         def publish(folder: Path) -> Version:
-            archive.unzip(folder / "upload", folder / "bundle", limit)
+            archive.unzip(folder / "upload", folder / "bundle", limit, services.settings.max_bundle_files)
             (folder / "upload").unlink()
             number = origin.version if origin else None
             return services.bundles.publish(

@@ -4,12 +4,15 @@ import os
 import sys
 import threading
 
+from tapwise_server import logs
 from tapwise_server.jobs.worker import Worker
 from tapwise_server.settings import Settings
 
 
 def main() -> None:
     settings, stop = Settings.model_validate_json(sys.stdin.readline()), threading.Event()
+
+    logs.to_stderr(settings.log_format)
 
     def stop_with_server() -> None:
         os.read(sys.stdin.fileno(), 1)

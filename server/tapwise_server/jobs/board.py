@@ -97,6 +97,16 @@ class Board:
         query = query if state is None else query.where(jobs.c.state == state)
         return self._explained([Job(**row._asdict()) for row in self._database.rows(query)])
 
+    def active(self, kind: str) -> list[Job]:
+        query = jobs.select().where(jobs.c.kind == kind, jobs.c.state.in_(ACTIVE))
+        return [Job(**row._asdict()) for row in self._database.rows(query)]
+
+    def counts(self) -> dict[tuple[str, str], int]:
+        """By kind and state."""
+        grouped = (jobs.c.kind, jobs.c.state)
+        rows = self._database.rows(sa.select(*grouped, sa.func.count().label("jobs")).group_by(*grouped))
+        return {(row.kind, row.state): row.jobs for row in rows}
+
     def events(self, job: str, after: int, limit: int) -> list[sa.Row[Any]]:
         query = events.select().where(events.c.job == job, events.c.number > after)
         return self._database.rows(query.order_by(events.c.number).limit(limit))
@@ -124,7 +134,7 @@ class Board:
                     f"job {job.id} has succeeded; only a failed or cancelled job can be resumed"
                 )
             if job.state not in ACTIVE:
-                job = self.requeue(connection, job, "resumed", crashes=0, error=None)
+                job = self.requeue(connection, job, "resumed", crashes=0, error=None, error_type=None)
         return self._explained([job])[0]
 
     def requeue(self, connection: sa.Connection, job: Job, note: str, delay: float = 0, **values: Any) -> Job:

@@ -14,8 +14,8 @@ from typing import Any
 
 from tapwise_export.allocator import keep_freed_memory
 from tapwise_export.compiling.hardware import Accelerator
-from tapwise_export.errors import summary
-from tapwise_lowering.errors import TapwiseError
+from tapwise_export.errors import DoesNotFitError, TooLargeError, summary
+from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_server.errors import StoreError
 from tapwise_server.jobs import queues
 from tapwise_server.jobs.context import Context
@@ -24,15 +24,16 @@ from tapwise_server.settings import Settings
 from tapwise_server.store.database import Outage
 from tapwise_server.store.store import Store
 
-PRELOAD = [__name__, "tapwise_server.jobs.kinds", "psycopg"]
+PRELOAD = [__name__, "tapwise_server.jobs.kinds", "tapwise_server.training.loop", "psycopg"]
 """Imported once, by the process that the children are forked from, so that a job starts at once."""
+_ERROR_TYPES = {DoesNotFitError: "too_large", TooLargeError: "too_large", InputError: "bad_input"}
 
 
 @dataclass(frozen=True)
 class Task:
     settings: Settings
     job: Job
-    accelerator: Accelerator | None
+    accelerators: list[Accelerator]
     log: Path
 
 
@@ -46,7 +47,8 @@ def main(task: Task, pipe: Connection) -> None:
     except StoreError as error:
         pipe.send(("outage", str(error)))
     except (TapwiseError, OSError) as error:
-        pipe.send(("error", str(error)))
+        error_type = next((name for kind, name in _ERROR_TYPES.items() if isinstance(error, kind)), None)
+        pipe.send(("error", str(error), error_type))
     except Exception as error:
         traceback.print_exc()
         pipe.send(("error", summary(error)))
@@ -59,7 +61,7 @@ def _run(task: Task, pipe: Connection) -> Any:
     if job.kind not in KINDS:
         raise TapwiseError(f"this worker's release knows no {job.kind} jobs. Upgrade it, and resume the job.")
     delivery = Delivery(job.id, job.delivery)
-    context = Context(Store(task.settings), delivery, task.accelerator, lambda f: pipe.send(("update", f)))
+    context = Context(Store(task.settings), delivery, task.accelerators, lambda f: pipe.send(("update", f)))
     return KINDS[job.kind].run(job.request, context)
 
 
@@ -72,9 +74,9 @@ def _isolate(task: Task) -> None:
     threading.Thread(target=_end_with_worker, daemon=True).start()
     with suppress(OSError):  # if the machine runs out of memory, this goes before the worker or a server
         Path("/proc/self/oom_score_adj").write_text("1000")
-    if not (task.accelerator or task.job.queue.endswith(queues.URGENT)):
+    if not (task.accelerators or task.job.queue.endswith(queues.URGENT)):
         os.nice(5)
-    if task.accelerator is None:
+    if not task.accelerators:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     keep_freed_memory()
 

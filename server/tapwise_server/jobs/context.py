@@ -1,7 +1,7 @@
 """What a job's code is given, in its own process."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from tapwise_server.jobs.records import Delivery
 from tapwise_server.store.store import Store
 from tapwise_server.store.tables import claims, jobs
 
+RENEWS = "renews"
 _POLL_SECONDS = 0.1
 
 
@@ -20,8 +21,8 @@ _POLL_SECONDS = 0.1
 class Context:
     store: Store
     delivery: Delivery
-    accelerator: Accelerator | None
-    """The device that the worker holds for this job."""
+    accelerators: Sequence[Accelerator]
+    """The devices that the worker holds for this job."""
     tell: Callable[[dict[str, Any]], None]
     """Sets fields of the job."""
 
@@ -32,6 +33,10 @@ class Context:
 
     def progress(self, step: int, total: int, stage: str) -> None:
         self.tell({"progress": {"step": step, "total": total, "stage": stage}})
+
+    def advance(self, progress: dict[str, Any]) -> None:
+        """For a job that may take days: its time limit starts over."""
+        self.tell({"progress": progress, RENEWS: True})
 
     @contextmanager
     def claim(self, name: str, doing: str) -> Iterator[None]:

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 from tapwise_export.compiling.hardware import Accelerator
 from tapwise_export.compiling.ownership import DeviceBusyError, owned
 from tapwise_export.errors import summary
+from tapwise_server.errors import StoreError
 from tapwise_server.jobs import queues, supervisor
 from tapwise_server.jobs.child import Task
 from tapwise_server.jobs.records import Delivery, Job
 from tapwise_server.jobs.roster import Roster
 from tapwise_server.jobs.transitions import Transitions
 from tapwise_server.settings import Settings
+from tapwise_server.store.checkpoints import Checkpoints
 from tapwise_server.store.database import Outage
 from tapwise_server.store.store import Store
 
@@ -36,7 +38,7 @@ class Deliverer:
         settings: Settings,
         store: Store,
         transitions: Transitions,
-        accelerators: Mapping[str, Accelerator],
+        accelerators: Mapping[str, list[Accelerator]],
     ) -> None:
         self._worker, self._settings, self._store = worker, settings, store
         self._jobs, self._accelerators = transitions, accelerators
@@ -50,21 +52,25 @@ class Deliverer:
                 if job is None:
                     return
                 device = queues.device_of(job.queue)
-                accelerator = self._accelerators[device.platform] if device else None
+                wanted = job.request.get("devices", 1)  # None is all of them
+                accelerators = self._accelerators[device.platform][:wanted] if device else []
                 if self.stopping.is_set():
                     _patiently(partial(self._jobs.hand_back, delivery, "its worker is stopping", delay=1))
-                elif accelerator is None or self._take(accelerator, job.queue, delivery, held):
-                    self._run(delivery, accelerator)
+                elif not accelerators or self._take(accelerators, job.queue, delivery, held):
+                    self._run(delivery, accelerators)
         except Exception as error:
             log.exception("Job %s could not be run", delivery.job)
             reason = f"the worker could not run the job: {summary(error)}"
             _patiently(partial(self._jobs.update, delivery, state="failed", error=reason))
 
-    def _take(self, accelerator: Accelerator, queue: str, delivery: Delivery, held: ExitStack) -> bool:
+    def _take(self, accelerators: list[Accelerator], queue: str, delivery: Delivery, held: ExitStack) -> bool:
         deadline, reason = time.monotonic() + DEVICE_WAIT_SECONDS, None
         while self._wanted(delivery) and not (time.monotonic() > deadline and self._others_serve(queue)):
             try:
-                held.enter_context(owned(accelerator, f"job {delivery.job}"))
+                with ExitStack() as taken:  # all or none, or two jobs could each wait for the other's
+                    for accelerator in accelerators:
+                        taken.enter_context(owned(accelerator, f"job {delivery.job}"))
+                    held.enter_context(taken.pop_all())
                 return True
             except DeviceBusyError as busy:
                 if str(busy) != reason:
@@ -77,29 +83,32 @@ class Deliverer:
         living = _patiently(Roster(self._store.database).living)
         return any(queue in worker["queues"] for worker in living if worker["id"] != self._worker)
 
-    def _run(self, delivery: Delivery, accelerator: Accelerator | None) -> None:
+    def _run(self, delivery: Delivery, accelerators: list[Accelerator]) -> None:
         job = _patiently(partial(self._jobs.start, delivery, self._worker))
         if job is None:
             return
         log.info("Job %s (%s) started", job.id, job.kind)
-        kind, value = self._supervise(job, delivery, accelerator)
+        kind, value, error_type = self._supervise(job, delivery, accelerators)
         log.info("Job %s ended: %s", job.id, {"result": "succeeded"}.get(kind) or value or kind)
         endings: dict[str, Callable[[], None]] = {
             "result": partial(self._jobs.update, delivery, state="succeeded", result=value),
-            "error": partial(self._jobs.update, delivery, state="failed", error=value),
+            "error": partial(self._jobs.update, delivery, state="failed", error=value, error_type=error_type),
             "crash": partial(self._jobs.crashed, delivery, value),
             "outage": partial(self._jobs.hand_back, delivery, value, delay=_OUTAGE_SECONDS, waiting=value),
             "interrupted": partial(self._jobs.hand_back, delivery, "its worker is stopping"),
         }
         _patiently(endings[kind])
+        if kind == "result":
+            with suppress(*Outage, StoreError):  # a later collection gets them
+                Checkpoints(self._store).forget_unused()
 
-    def _supervise(self, job: Job, delivery: Delivery, accelerator: Accelerator | None) -> supervisor.Outcome:
+    def _supervise(self, job: Job, delivery: Delivery, accelerators: list[Accelerator]) -> supervisor.Outcome:
         def update(fields: dict[str, Any]) -> None:
             with suppress(*Outage):  # the limits must hold while the database is away
                 self._jobs.update(delivery, **fields)
 
         with self._store.scratch.folder() as folder:
-            task = Task(self._settings, job, accelerator, folder / "log")
+            task = Task(self._settings, job, accelerators, folder / "log")
             outcome = supervisor.supervise(task, update, partial(self._wanted, delivery))
             if outcome.kind in ("error", "crash") and task.log.exists():
                 log.warning("Job %s wrote:\n%s", job.id, task.log.read_text(errors="replace")[-4000:])

@@ -34,6 +34,8 @@ class Job:
     created_at: float
     started_at: float | None
     finished_at: float | None
+    error_type: str | None
+    """`too_large` or `bad_input`, where the job's own code knew its error for one."""
 
     def to_json(self) -> dict[str, Any]:
         shown = (
@@ -43,6 +45,7 @@ class Job:
             "progress",
             "result",
             "error",
+            "error_type",
             "waiting",
             "request",
             "worker",

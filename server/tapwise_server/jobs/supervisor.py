@@ -16,6 +16,7 @@ import psutil
 
 from tapwise_server.jobs import child
 from tapwise_server.jobs.child import Task
+from tapwise_server.jobs.context import RENEWS
 
 _POLL_SECONDS = 0.2
 _LOG_TAIL = 1 << 16
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     kind: str
     """One of result, error, outage, crash and interrupted."""
     value: Any = None
+    error_type: str | None = None
 
 
 def warm_up() -> None:
@@ -41,7 +43,7 @@ def supervise(task: Task, update: Callable[[dict[str, Any]], None], wanted: Call
     # A device's driver may not survive a fork.
     context = (
         multiprocessing.get_context("spawn")
-        if task.accelerator
+        if task.accelerators
         else multiprocessing.get_context("forkserver")
     )
     receiver, sender = context.Pipe(duplex=False)
@@ -68,13 +70,15 @@ def _watch(
     while wanted():
         if receiver.poll(_POLL_SECONDS):
             try:
-                kind, value = receiver.recv()
+                message = Outcome(*receiver.recv())
             except (EOFError, OSError):
                 process.join(5)
                 return Outcome("crash", _cause(process.exitcode, task.log))
-            if kind != "update":
-                return Outcome(kind, value)
-            update(value)
+            if message.kind != "update":
+                return message
+            if message.value.pop(RENEWS, False):
+                deadline = time.monotonic() + seconds
+            update(message.value)
         if time.monotonic() > deadline:
             return Outcome(
                 "error", f"the job ran past its limit of {seconds:g} s. The worker's --job-seconds sets it."

@@ -41,11 +41,12 @@ class Worker:
         for platform in platforms:
             hardware.require_compiler(platform)
         platforms = platforms or [platform for platform in PLATFORMS if hardware.compiler(platform)]
-        accelerators = {p: found for p in platforms if devices and (found := hardware.attached(p))}
+        accelerators = {p: found for p in platforms if devices and (found := hardware.all_attached(p))}
         listening = [queues.for_compiler(p, urgent) for p in platforms for urgent in (False, True)]
         listening += [
-            queues.for_device(t) for p, found in accelerators.items() for t in (Target(p), found.target)
+            queues.for_device(t) for p, found in accelerators.items() for t in (Target(p), found[0].target)
         ]
+        listening += [queues.CPU_TRAINING] * ("cpu" in platforms)
         self.member = Member(
             id=f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",
             host=socket.gethostname(),
@@ -55,7 +56,7 @@ class Worker:
                 for target in map(Target, targets.NAMES)
                 if target.platform in (accelerators if target.means_attached else platforms)
             ],
-            devices=[found.target.name for found in accelerators.values()],
+            devices=[each.target.name for found in accelerators.values() for each in found],
             queues=listening,
         )
         self._lease, self._store = settings.lease_seconds, Store(settings)
@@ -93,7 +94,7 @@ class Worker:
         DBOS.listen_queues(self.member.queues)
         DBOS.launch()
         for queue in self.member.queues:
-            interval = 0.1 if queue.startswith("cpu") else 0.25  # each queue is polled apart, even when idle
+            interval = 0.1 if queue.startswith("cpu.") else 0.25  # each queue is polled apart, even when idle
             DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=interval)
 
     def _beat_until(self, stop: threading.Event) -> None:

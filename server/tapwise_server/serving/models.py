@@ -1,128 +1,172 @@
 """The versions that a server has loaded, and which of them a name means."""
 
+import asyncio
 import logging
 import threading
-from collections import OrderedDict
+import time
+import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-from tapwise_export.runner import Runner
-from tapwise_export.storage import Arrays
-from tapwise_server.errors import NotFoundError
-from tapwise_server.jobs import queues
+import psutil
+
+from tapwise_export import allocator
+from tapwise_server.errors import ConflictError
+from tapwise_server.jobs.board import RETRY_SECONDS
 from tapwise_server.services import Services
+from tapwise_server.serving.lookups import Lookups
+from tapwise_server.serving.meters import Meters
+from tapwise_server.serving.model import Model, Pending
 from tapwise_server.serving.pool_compiler import PoolCompiler, still_compiling
-from tapwise_server.store.database import Outage
+from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.store.versions import Version
 
-MAX_LOADED = 16
-"""Beyond this many versions, the one that was used longest ago is unloaded."""
+HAND_OVER_SECONDS = 5
+"""How long requests wait for a name's new version to load, before the one before it goes on answering."""
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Model:
-    version: Version
-    runner: Runner
-    files: ExitStack
-
-
-class WouldWaitError(Exception):
-    """The version or the shape is not loaded yet."""
-
-
 class Models:
     def __init__(self, services: Services) -> None:
-        self._services, self._lock = services, threading.Lock()
-        self._loaded: OrderedDict[str, Future[Model]] = OrderedDict()
+        self._services, self._lock, settings = services, threading.Lock(), services.settings
+        self._loads: dict[str, Pending] = {}
+        self._ready: dict[str, Model] = {}
         self._preferred: dict[str, int] = {}
-        self._resolved: dict[tuple[str, str | None], Version] = {}
-        self.closing = threading.Event()
-        """Ends every wait for the pool."""
+        self._answering: dict[tuple[str, str | None], str] = {}
+        self._room = (settings.max_loaded_mb or 0) << 20 or (
+            services.device.memory or psutil.virtual_memory().total
+        ) // 2
+        self.withdrawn: set[str] = set()
+        """Models that were unloaded on request, and stay so until one loads them."""
+        self.shutdown = Shutdown(settings.drain_seconds)
+        self.lookups, self.meters = Lookups(services.store.database), Meters(services.board)
+        self.meters.loaded.set_function(lambda: sum(model.size_bytes for model in list(self._ready.values())))
 
     def prefer(self, version: Version) -> None:
         """Let the model's bare name mean this version, until a newer one is pushed."""
         self._preferred[str(self._services.store.registry.get(version.model))] = version.version
 
-    def resolve(self, reference: str, wanted: str | None = None) -> Version:
+    async def resolve(self, reference: str, wanted: str | None = None) -> Version:
+        return await self.lookups.get((reference, wanted), partial(self._resolve, reference, wanted))
+
+    def _resolve(self, reference: str, wanted: str | None) -> Version:
         registry = self._services.store.registry
-        try:
-            version = registry.get(reference, wanted)
-            preferred = (
-                self._preferred.get(str(version)) if (reference, wanted) == (version.model, None) else None
-            )
-            if preferred not in (None, version.version) and preferred in registry.numbers(reference):
-                version = registry.get(reference, preferred)
-        except NotFoundError:
-            self._resolved.pop((reference, wanted), None)
-            raise
-        except Outage:
-            if (reference, wanted) not in self._resolved:
-                raise
-            version = self._resolved[reference, wanted]
-            log.warning("The database is away, so %r still means %s", reference, version)
-        self._resolved[reference, wanted] = version
+        version = registry.get(reference, wanted)
+        preferred = (
+            self._preferred.get(str(version)) if (reference, wanted) == (version.model, None) else None
+        )
+        if preferred not in (None, version.version) and preferred in registry.numbers(reference):
+            return registry.get(reference, preferred)
         return version
 
-    def load(self, version: Version, shapes: Sequence[Mapping[str, int]] | None = None) -> Future[Model]:
-        """Start loading it, unless that has happened. It is ready once its declared shapes are."""
-        with self._lock:
-            if str(version) not in self._loaded:
-                future = self._loaded[str(version)] = Future[Model]()
-                arguments = (version, shapes or version.shapes, future)
-                threading.Thread(target=self._load, args=arguments, name=f"load {version}").start()
-            self._loaded.move_to_end(str(version))
-            future, surplus = self._loaded[str(version)], list(self._loaded)[:-MAX_LOADED]
-        self.unload(surplus)
-        return future
+    def ready(self, version: Version) -> Model | None:
+        return self._ready.get(str(version))
 
-    def get(self, version: Version, seconds: float) -> Model:
+    def is_loading(self, version: Version) -> bool:
+        load = self._loads.get(str(version))
+        return load is not None and not load.done()
+
+    def answering(self, name: tuple[str, str | None], version: Version) -> Model | None:
+        """The version, if it is ready. From then on it answers for this name."""
+        if (model := self._ready.get(key := str(version))) is not None:
+            self._answering[name], model.used_at = key, time.monotonic()
+        return model
+
+    async def taking_over(self, name: tuple[str, str | None], version: Version, seconds: float) -> Model:
+        """For a version that is not ready: it, or while it compiles, the one that had the name before."""
+        before, load = self._ready.get(self._answering.get(name, "")), self._loads.get(str(version))
+        if before is None:
+            return await self.get(version, seconds)
+        if load is None or (load.done() and time.monotonic() - load.started_at > RETRY_SECONDS):
+            load = self.load(version)
+        patience = min(seconds / 2, load.started_at + HAND_OVER_SECONDS - time.monotonic())
+        if patience > 0 and not load.compiling.done():
+            settled = [asyncio.wrap_future(load), asyncio.wrap_future(load.compiling)]
+            await asyncio.wait(settled, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            for each in settled:
+                _ = each.exception() if each.done() else each.cancel()
+        before.used_at = time.monotonic()
+        return self.answering(name, version) or before
+
+    async def get(self, version: Version, seconds: float) -> Model:
+        load = self.load(version)
         try:
-            return self.load(version).result(seconds)
+            model: Model = await asyncio.wait_for(asyncio.wrap_future(load), seconds)
         except TimeoutError:
-            queue = queues.for_compiler(self._services.target.platform, urgent=True)
-            unserved = queue not in self._services.board.roster.queues()
-            raise still_compiling(version, queues.unserved(queue) if unserved else None) from None
+            raise still_compiling(version, load.why) from None
+        return model
 
-    def run(self, version: Version, inputs: Mapping[str, Any], may_wait: bool) -> Arrays:
-        if not may_wait and not (
-            (load := self.load(version)).done() and load.result().runner.is_prepared(inputs)
-        ):
-            raise WouldWaitError
-        return self.get(version, self._services.settings.compile_wait_seconds).runner.run(inputs)
+    def load(self, version: Version, shapes: Sequence[Mapping[str, int]] | None = None) -> Pending:
+        """Start loading it, unless that has happened. It is ready once its declared shapes are warm."""
+        if version.model in self.withdrawn:
+            raise ConflictError(
+                f"model {version.model!r} was unloaded. POST /v2/repository/models/NAME/load brings it back."
+            )
+        with self._lock:
+            load = self._loads.get(str(version))
+            if load is None or (load.done() and load.exception()):
+                load = self._loads[str(version)] = Pending()
+                arguments = (version, shapes or version.shapes, load)
+                threading.Thread(target=self._load, args=arguments, name=f"load {version}").start()
+        return load
 
-    def unload(self, versions: Sequence[str]) -> None:
+    def unload(self, name: str, numbers: Sequence[int] | None = None) -> None:
         """Requests in flight finish, since they hold the weights and the executables."""
         with self._lock:
-            futures = [self._loaded.pop(name) for name in versions if name in self._loaded]
-        for future in futures:
-            future.add_done_callback(_close_files)
+            for key in list(self._loads):
+                model, _, number = key.rpartition("@")
+                if model == name and (numbers is None or int(number) in numbers):
+                    del self._loads[key]
+                    self._ready.pop(key, None)
 
     def close(self) -> None:
-        self.closing.set()
-        self.unload(list(self._loaded))
+        self.shutdown.end()
+        self.lookups.close()
+        with self._lock:
+            self._loads.clear()
+            self._ready.clear()
 
-    def _load(self, version: Version, shapes: Sequence[Mapping[str, int]], future: Future[Model]) -> None:
+    def _load(self, version: Version, shapes: Sequence[Mapping[str, int]], load: Pending) -> None:
         try:
             with ExitStack() as files:
                 bundle = files.enter_context(self._services.bundles.opened(version))
-                compiler = PoolCompiler(self._services, version, bundle, self.closing)
-                runner = Runner(bundle.graph, bundle.manifest.weights, bundle.weights, compiler)
-                for sizes in (*bundle.serving_sizes, *shapes):
-                    runner.prepare(sizes)
-                compiler.wait_seconds = self._services.settings.compile_wait_seconds
-                future.set_result(Model(version, runner, files.pop_all()))
+                compiler = PoolCompiler(
+                    self._services, version, bundle, self.shutdown, self.meters.tally(version)
+                )
+                model = Model(compiler, self._make_room)
+                model.warm(shapes, load)
+                weakref.finalize(model, _release, files.pop_all())
         except Exception as error:
-            with self._lock:
-                if self._loaded.get(str(version)) is future:
-                    del self._loaded[str(version)]  # so that the next request tries again
-            future.set_exception(error)
+            log.warning("%s could not be loaded: %s", version, error)
+            load.set_exception(error.with_traceback(None))
+            return
+        with self._lock:
+            if self._loads.get(str(version)) is load:
+                self._ready[str(version)], model.used_at = model, time.monotonic()
+        self._make_room()
+        load.set_result(model)
+
+    def _make_room(self) -> None:
+        """The version in use last stays, whatever its size."""
+        by_age = sorted(self._ready.copy().values(), key=lambda model: model.used_at)
+        while len(by_age) > 1 and (
+            len(by_age) > self._services.settings.max_loaded or sum(m.size_bytes for m in by_age) > self._room
+        ):
+            oldest = by_age.pop(0).version
+            log.info("%s is unloaded to make room", oldest)
+            self.unload(oldest.model, [oldest.version])
 
 
-def _close_files(loaded: Future[Model]) -> None:
-    if loaded.exception() is None:
-        loaded.result().files.close()
+def _release(files: ExitStack) -> None:
+    """Runs as the last request lets go of a model, whose buffers are freed just after."""
+
+    def tidy() -> None:
+        files.close()
+        allocator.give_back()
+
+    try:
+        threading.Timer(0.05, tidy).start()
+    except RuntimeError:  # the interpreter is ending
+        files.close()

@@ -1,24 +1,26 @@
-"""A server's `Compiler`: it compiles nothing, and takes each executable from the pool."""
+"""A server compiles nothing: it takes each executable from the pool."""
 
 import logging
-import math
-import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import Executable
 from tapwise_export.compiling import checks, executable, keys
+from tapwise_export.compiling.footprint import check_limit, weight_bytes
 from tapwise_export.compiling.report import Report
 from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_export.program import Program
+from tapwise_lowering.errors import InputError
 from tapwise_server.errors import ServingError, UnavailableError
 from tapwise_server.jobs.kinds.compiling import order_for
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.services import Services
+from tapwise_server.serving.meters import Tally
+from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.store.database import Outage
 from tapwise_server.store.versions import Version
 
@@ -29,54 +31,74 @@ _QUIET_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-@dataclass
+class Need(NamedTuple):
+    program: Program
+    sizes: Mapping[str, int]
+    limit: int | None
+    """Of memory, for a shape that a request chose and nobody declared."""
+    urgent: bool
+    waiting: Callable[[str | None], None]
+    """Told while a job is in hand, with why it waits if it does."""
+
+
+@dataclass(frozen=True)
 class PoolCompiler:
     services: Services
     version: Version
     bundle: Bundle
-    closing: threading.Event
-    wait_seconds: float = math.inf
+    shutdown: Shutdown
+    tally: Tally
 
-    @property
-    def device(self) -> Any:
-        return self.services.device.handle
-
-    def compile(self, program: Program, sizes: Mapping[str, int]) -> Executable:
-        program = replace(program, precision=self.services.settings.precision)
-        key = keys.executable_key(program, sizes, self.services.target)
-        report = self.services.executables.find(key) or self._order(key, program, sizes, {})
+    def get(self, need: Need) -> tuple[Executable, Report]:
+        key = keys.executable_key(need.program, need.sizes, self.services.target)
+        if report := self.services.executables.find(key):
+            self.tally.in_pool.inc()
+        report = report or self._order(key, need, {})
+        weights = weight_bytes(need.program) * (1 + bool(need.program.gradients))
+        check_limit(
+            (report.peak_memory_bytes or 0) - weights, need.limit, f"{self.version} at {report.shapes}"
+        )
         try:
-            return self._load(report, program, sizes)
+            return self._load(report, need), report
         except BrokenExecutableError as error:
             log.warning("An executable of %s is compiled again, because %s", self.version, error)
-            report = self._order(key, program, sizes, {report.sha256: str(error)})
+            report = self._order(key, need, {report.sha256: str(error)})
         try:
-            return self._load(report, program, sizes)
+            return self._load(report, need), report
         except BrokenExecutableError as error:
             raise ServingError(
                 f"{self.version} is not served: its executable failed twice: {error}"
             ) from None
 
-    def _load(self, report: Report, program: Program, sizes: Mapping[str, int]) -> Executable:
+    def _load(self, report: Report, need: Need) -> Executable:
         loaded = executable.load(self.services.executables.read(report), report, self.services.device)
-        if sizes == self.bundle.sample_sizes or not report.verdict.ran:
-            checks.check(self.bundle, program, sizes, loaded)
+        if need.sizes == self.bundle.sample_sizes or not report.verdict.ran:
+            checks.check(self.bundle, need.program, need.sizes, loaded)
         return loaded
 
-    def _order(
-        self, key: str, program: Program, sizes: Mapping[str, int], rejected: dict[str, str]
-    ) -> Report:
-        target, backward = self.services.target, program.gradients is not None
+    def _order(self, key: str, need: Need, rejected: dict[str, str]) -> Report:
+        target, program = self.services.target, need.program
         order = order_for(
-            self.version, target, [sizes], program.precision, backward, urgent=True, rejected=rejected
+            self.version,
+            target,
+            [need.sizes],
+            program.precision,
+            backward=False,
+            urgent=need.urgent,
+            rejected=rejected,
+            gradients=program.gradients,
+            memory_limit=need.limit,
         )
-        job = self._finished(self.services.board.join_or_submit(order))
-        if executable.DOES_NOT_FIT in (job.error or "") and sizes != self.bundle.sample_sizes:
-            raise TooLargeError(f"{self.version}: {job.error}")
+        job = self._finished(self.services.board.join_or_submit(order), need)
+        if job.error_type and need.limit is not None:  # the request's shape is at fault
+            raise (TooLargeError if job.error_type == "too_large" else InputError)(
+                f"{self.version}: {job.error}"
+            )
         if job.state != "succeeded":
             raise ServingError(
                 f"{self.version} could not be compiled: job {job.id}: {job.error or job.state}"
             )
+        self.tally.compiles.inc()
         if report := self.services.executables.find(key):
             return report
         ours, theirs = keys.toolchain(target.platform), job.result["executables"][0]["toolchain"]
@@ -88,16 +110,18 @@ class PoolCompiler:
             "Workers need the same installation as the server."
         )
 
-    def _finished(self, job: Job) -> Job:
+    def _finished(self, job: Job, need: Need) -> Job:
         started, told = time.monotonic(), None
         while job.state in ACTIVE:
-            waited = time.monotonic() - started
-            if self.closing.wait(_POLL_SECONDS) or waited > self.wait_seconds:
+            need.waiting(job.waiting)
+            stuck = job.state == "queued" and job.waiting is not None
+            if self.shutdown.is_over or (stuck and self.shutdown.begun.is_set()):
                 raise still_compiling(self.version, job.waiting)
+            if stuck and job.waiting != told and time.monotonic() - started > _QUIET_SECONDS:
+                log.warning("%s waits for job %s: %s", self.version, job.id, told := job.waiting)
+            time.sleep(_POLL_SECONDS if time.monotonic() - started < _QUIET_SECONDS else 5 * _POLL_SECONDS)
             with suppress(*Outage):
                 job = self.services.board.get(job.id)
-            if job.state == "queued" and job.waiting not in (None, told) and waited > _QUIET_SECONDS:
-                log.warning("%s waits for job %s: %s", self.version, job.id, told := job.waiting)
         return job
 
 

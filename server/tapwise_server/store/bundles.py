@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -14,23 +14,31 @@ from tapwise_export import archive, storage
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling import keys, shapes
 from tapwise_export.errors import BundleError
-from tapwise_export.manifest import GRAPH
+from tapwise_export.manifest import GRAPH, Manifest
 from tapwise_export.media.layout import Layout
 from tapwise_export.media.processing import Processing
 from tapwise_lowering.graph import Graph
 from tapwise_lowering.interpreter import check_supported
 from tapwise_server.errors import ServingError
+from tapwise_server.store.leases import settle
 from tapwise_server.store.store import Store
 from tapwise_server.store.versions import Version, check_name, stored_name
 
 _FETCHES_AT_ONCE = 4
 
 
+class Outline(NamedTuple):
+    """A version without its tensors."""
+
+    manifest: Manifest
+    graph: Graph
+    layout: Layout | None
+
+
 class Bundles:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._graph = lru_cache(maxsize=64)(self._read_graph)
-        self._processing = lru_cache(maxsize=64)(self._read_processing)
+        self._outline = lru_cache(maxsize=64)(self._read_outline)
 
     def publish(
         self,
@@ -41,7 +49,7 @@ class Bundles:
         parent: int | None = None,
         job: str | None = None,
         reuse: bool = False,
-        alongside: Callable[[sa.Connection, Version], None] = lambda connection, version: None,
+        alongside: Callable[[sa.Connection, Version], object] = lambda connection, version: None,
     ) -> Version:
         """Check a scratch folder as a bundle, and make it a version.
 
@@ -72,16 +80,21 @@ class Bundles:
             version, is_new = self._store.registry.add(connection, fields, keep, reuse)
             if is_new:
                 alongside(connection, version)
+        if is_new:
+            settle(self._store.database)
         return version
 
-    def graph(self, version: Version) -> Graph:
+    def outline(self, version: Version) -> Outline:
         with _stored(version):
-            return self._graph(version.file(GRAPH))
+            return self._outline(version.digest, tuple(version.sample_sizes.items()))
 
-    def layout(self, version: Version) -> Layout | None:
+    def graph(self, version: Version) -> Graph:
+        return self.outline(version).graph
+
+    def train_graph(self, version: Version) -> Graph | None:
+        name = self.outline(version).manifest.train_graph
         with _stored(version):
-            processing = self._processing(version.file(archive.MANIFEST))
-        return Layout.of(processing, self.graph(version), version.sample_sizes) if processing else None
+            return None if name is None else Graph.from_json(self._read_json(version.file(name)))
 
     @contextmanager
     def opened(self, version: Version) -> Iterator[Bundle]:
@@ -103,12 +116,14 @@ class Bundles:
                 backend.size(version.file(path))
         return archive.zipped((path, backend.chunks(version.file(path))) for path in version.files)
 
-    def _read_graph(self, name: str) -> Graph:
-        return Graph.from_json(self._read_json(name))
-
-    def _read_processing(self, name: str) -> Processing | None:
-        stored = self._read_json(name)["processing"]
-        return None if stored is None else Processing.from_json(stored)
+    def _read_outline(self, digest: str, sample_sizes: tuple[tuple[str, int], ...]) -> Outline:
+        manifest = Manifest.from_json(self._read_json(stored_name(digest)))
+        graph = Graph.from_json(self._read_json(stored_name(manifest.files[GRAPH])))
+        if manifest.processing is None:
+            return Outline(manifest, graph, None)
+        return Outline(
+            manifest, graph, Layout.of(Processing.from_json(manifest.processing), graph, dict(sample_sizes))
+        )
 
     def _read_json(self, name: str) -> Any:
         return json.loads(b"".join(self._store.files.backend.chunks(name)))

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from tapwise_server.errors import ConflictError, NotFoundError
 from tapwise_server.store import files
 from tapwise_server.store.database import Database
+from tapwise_server.store.leases import settle
 from tapwise_server.store.tables import aliases, models, versions
 from tapwise_server.store.versions import LATEST, Version, check_alias, is_alias, is_name, split
 
@@ -86,12 +87,14 @@ class Registry:
                 )
         except sa.exc.IntegrityError:
             raise NotFoundError(f"{version} has just been deleted") from None
+        settle(self._database)
 
     def delete_alias(self, name: str, alias: str) -> None:
         if alias not in (known := self.aliases(name)):
             raise NotFoundError(f"model {name!r} has no alias {alias!r}; it has {', '.join(known) or 'none'}")
         with self._database.writing() as connection:
             connection.execute(aliases.delete().where(aliases.c.model == name, aliases.c.alias == alias))
+        settle(self._database)
 
     def delete(self, name: str, number: int | None = None) -> list[int]:
         """One version that no alias names, or the whole model. Their files stay until a collection."""
@@ -112,6 +115,7 @@ class Registry:
             deleted = sorted(connection.scalars(doomed.returning(versions.c.version)))
             for each in deleted:
                 files.release(connection, _owner(name, each))
+        settle(self._database)
         return deleted
 
 

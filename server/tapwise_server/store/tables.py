@@ -78,6 +78,7 @@ jobs = sa.Table(
     _required("created_at", sa.Double),
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
+    sa.Column("error_type", sa.Text),
 )
 events = sa.Table(
     "tapwise_events",
@@ -107,3 +108,29 @@ workers = sa.Table(
     _required("started_at", sa.Double),
     _required("expires_at", sa.Double),
 )
+datasets = sa.Table(
+    "tapwise_datasets",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _required("size_bytes", sa.BigInteger),
+    _required("summary", sa.JSON),
+    _required("created_at", sa.Double),
+)
+checkpoints = sa.Table(
+    "tapwise_checkpoints",
+    metadata,
+    sa.Column("job", sa.Text, primary_key=True),
+    sa.Column("role", sa.Text, primary_key=True),
+    _required("digest", sa.Text),
+    _required("notes", sa.JSON),
+)
+tokens = sa.Table(
+    "tapwise_tokens",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    _required("digest", sa.Text),
+    _required("scopes", sa.JSON),
+    _required("created_at", sa.Double),
+)
+revisions = sa.Table("tapwise_revisions", metadata, sa.Column("number", sa.BigInteger, primary_key=True))
+"""One row, which rises with each change to versions, aliases or tokens."""

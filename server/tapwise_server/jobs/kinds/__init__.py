@@ -3,21 +3,23 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
 from tapwise_server.jobs.board import Order
 from tapwise_server.jobs.context import Context
-from tapwise_server.jobs.kinds import compiling
+from tapwise_server.jobs.kinds import compiling, training
 from tapwise_server.services import Services
+from tapwise_server.training.recipe import Recipe
 
 
 class Kind(NamedTuple):
-    request: type[BaseModel]
+    request: type[Any]
     """What a user may submit."""
-    order: Callable[[Any, Services], Order]
+    order: Callable[[Mapping[str, Any], Services], Order]
     """Checks such a request in the server, and pins down whatever could change while it waits."""
     run: Callable[[Mapping[str, Any], Context], Any]
     """Does the order's request in a child process, and returns the result. It may be run more than once."""
 
 
-KINDS = {compiling.KIND: Kind(compiling.Request, compiling.order, compiling.run)}
+KINDS = {
+    compiling.KIND: Kind(compiling.Request, compiling.order, compiling.run),
+    training.KIND: Kind(Recipe, training.order, training.run),
+}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,6 +11,7 @@ from tapwise_export.compiling import devices, shapes, targets
 from tapwise_export.compiling.builder import Builder
 from tapwise_export.compiling.report import Report
 from tapwise_export.compiling.targets import Target
+from tapwise_export.program import Gradients, Program
 from tapwise_lowering.errors import InputError
 from tapwise_server.jobs import queues
 from tapwise_server.jobs.board import Board, Order
@@ -19,6 +20,7 @@ from tapwise_server.services import Services
 from tapwise_server.store.bundles import Bundles
 from tapwise_server.store.executables import Executables
 from tapwise_server.store.versions import Version
+from tapwise_server.validation import validate
 
 KIND = "compile"
 
@@ -36,7 +38,8 @@ class Request(BaseModel):
     backward: bool = True
 
 
-def order(request: Request, services: Services) -> Order:
+def order(submitted: Mapping[str, Any], services: Services) -> Order:
+    request = validate(Request, submitted)
     version = services.store.registry.get(request.model, request.version)
     if request.target_description is None:
         target = services.target if request.target is None else targets.named(request.target)
@@ -62,6 +65,8 @@ def order_for(
     urgent: bool = False,
     to_serve: bool = False,
     rejected: Mapping[str, str] | None = None,
+    gradients: Gradients | None = None,
+    memory_limit: int | None = None,
 ) -> Order:
     target.check_precision(precision)
     request = {
@@ -74,6 +79,8 @@ def order_for(
         **({"target_description": target.description} if target.description else {}),
         **({"to_serve": True} if to_serve else {}),
         **({"rejected": dict(rejected)} if rejected else {}),
+        **({"gradients": {"of": [*gradients.of], "wrt": [*gradients.wrt]}} if gradients else {}),
+        **({"memory_limit": memory_limit} if memory_limit else {}),
     }
     queue = (
         queues.for_device(target) if target.means_attached else queues.for_compiler(target.platform, urgent)
@@ -83,14 +90,20 @@ def order_for(
 
 def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     version = context.store.registry.get(request["model"], request["version"])
-    if context.accelerator:
-        device = devices.open_accelerator(context.accelerator)
+    if context.accelerators:
+        device = devices.open_accelerator(*context.accelerators)
     else:
         device = devices.without_hardware(Target(request["target"], request.get("target_description")))
     shelf = _PoolShelf(Executables(context.store), context, version.graph)
     with Bundles(context.store).opened(version) as bundle:
+        device = replace(device, limit=request.get("memory_limit"))
         builder = Builder(bundle, device, shelf, request["precision"], request.get("rejected", {}))
-        reports = builder.build_all(request["shapes"], request["backward"], context.progress)
+        if chosen := request.get("gradients"):  # one backward pass, for a request that waits
+            gradients = Gradients(tuple(chosen["of"]), tuple(chosen["wrt"]))
+            program = Program(bundle.graph, bundle.manifest.weights, gradients, request["precision"])
+            reports = [builder.build(program, s).to_json() | {"backward": None} for s in request["shapes"]]
+        else:
+            reports = builder.build_all(request["shapes"], request["backward"], context.progress)
         if request.get("to_serve"):
             undeclared = [sizes for sizes in bundle.serving_sizes if sizes not in request["shapes"]]
             reports += builder.build_all(undeclared, False, lambda *_: None)

@@ -1,0 +1,93 @@
+"""`tapwise tokens`: in a server's database, or with --url through its API."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tapwise.cli import options, tables
+from tapwise.cli.options import DEFAULT_DATA_DIR, AsJson, DataDir, Token
+
+if TYPE_CHECKING:
+    from tapwise_server.store.tokens import Tokens
+
+app = typer.Typer(help="Create, list and revoke access tokens.", no_args_is_help=True)
+Url = Annotated[
+    str | None, typer.Option(envvar="TAPWISE_URL", help="A server to ask, in place of opening its database.")
+]
+
+
+@app.command()
+def create(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="Whose it is. The log shows this.")],
+    scope: Annotated[list[str], typer.Option(help="infer, train or admin. Repeat it for more.")],
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Print a new token, this once. From then on, every request needs one.
+
+    Example: tapwise tokens create website --scope infer
+    """
+    from tapwise.remote import route
+
+    scopes = [part.strip().lower() for each in scope for part in each.split(",")]
+    if url:
+        made = options.connect(context).call("POST", route("tokens"), json={"name": name, "scopes": scopes})
+    else:
+        made = _stored(data_dir).create(name, scopes)
+    options.say(context, made, made["token"])
+
+
+@app.command("list")
+def list_tokens(
+    context: typer.Context,
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Their names and scopes."""
+    from tapwise.remote import route
+
+    found = (
+        [*options.connect(context).items(route("tokens"))]
+        if url
+        else [t.to_json() for t in _stored(data_dir).all()]
+    )
+    if json:
+        return tables.print_json(found)
+    rows = ((t["name"], " ".join(t["scopes"]), tables.moment(t["created_at"])) for t in found)
+    return tables.print_table(("NAME", "SCOPES", "CREATED"), rows, "No tokens.")
+
+
+@app.command()
+def revoke(
+    context: typer.Context,
+    name: str,
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """End a token, on every running server."""
+    from tapwise.remote import route
+
+    gone = (
+        options.connect(context).call("DELETE", route("tokens", name))
+        if url
+        else _stored(data_dir).revoke(name).to_json()
+    )
+    options.say(context, gone, f"Revoked {name}")
+
+
+def _stored(data_dir: Path) -> "Tokens":
+    from tapwise_server.settings import Settings
+    from tapwise_server.store.store import Store
+    from tapwise_server.store.tokens import Tokens
+
+    store = Store(Settings.read(data_dir=data_dir))
+    store.prepare()
+    return Tokens(store.database)

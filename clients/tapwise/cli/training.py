@@ -1,0 +1,94 @@
+"""`tapwise train` and `tapwise datasets`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tapwise.cli import jobs, options, tables
+from tapwise.cli.options import AsJson, Token, Url
+from tapwise.cli.stages import stages
+
+datasets = typer.Typer(help="List, upload and delete a server's datasets.")
+
+
+def train(
+    context: typer.Context,
+    path: Annotated[Path, typer.Argument(metavar="JOB.yaml", help="Its paths count from its own folder.")],
+    follow: Annotated[bool, typer.Option("--follow", help="Show progress until the job ends.")] = False,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Upload a job's datasets, and train a server's model on them. The result is its next version.
+
+    Example: tapwise train job.yaml --follow
+    """
+    from tapwise import job_files
+
+    remote, fields = options.connect(context), job_files.read(path)
+    with stages("Uploading") as progress:
+        fields = job_files.with_datasets(fields, path.expanduser().parent, remote, progress)
+    job = remote.submit(fields)
+    if follow:
+        typer.echo(f"Job {job['id']} is queued. It goes on if this command is stopped.", err=True)
+        job = jobs.wait_for(remote, job["id"])
+    jobs.show_job(context, job)
+
+
+@datasets.callback(invoke_without_command=True)
+def default(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_datasets(context)
+
+
+@datasets.command("list")
+def list_datasets(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
+    """Every dataset. This is the default."""
+    from tapwise.remote import route
+
+    _show(context, list(options.connect(context).items(route("datasets"))))
+
+
+@datasets.command()
+def upload(
+    context: typer.Context,
+    path: Annotated[Path, typer.Argument(help="A folder, or a zip, npz or safetensors file.")],
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Upload a dataset, unless the server has it."""
+    from tapwise import job_files
+
+    with stages("Uploading") as progress:
+        dataset = job_files.upload(path.expanduser(), options.connect(context), progress)
+    _show(context, [dataset])
+
+
+@datasets.command()
+def delete(
+    context: typer.Context,
+    dataset: Annotated[str, typer.Argument(metavar="ID")],
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Delete a dataset that no unfinished job uses."""
+    from tapwise.remote import route
+
+    deleted = options.connect(context).call("DELETE", route("datasets", dataset))
+    options.say(context, deleted, f"Deleted {deleted['id']}")
+
+
+def _show(context: typer.Context, found: Sequence[Mapping[str, Any]]) -> None:
+    if options.as_json(context):
+        return tables.print_json(found)
+    rows = ((d["id"], tables.size(d["size_bytes"]), tables.moment(d["created_at"]), _holds(d)) for d in found)
+    return tables.print_table(("ID", "SIZE", "UPLOADED", "HOLDS"), rows, "No datasets.")
+
+
+def _holds(dataset: Mapping[str, Any]) -> str:
+    columns = ", ".join(f"{name} {c['dtype']}{c['shape']}" for name, c in dataset["columns"].items())
+    return columns or f"{dataset['files']} files"

@@ -1,0 +1,193 @@
+"""`infer` and `backward`: from the request's bytes to the answer's."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from starlette.requests import ClientDisconnect
+
+from tapwise_export.media.formats import NO_PROCESSING
+from tapwise_export.media.predictor import Predictor
+from tapwise_export.program import GRAD, Gradients
+from tapwise_export.storage import Arrays
+from tapwise_lowering.errors import InputError
+from tapwise_server.api import body, files, messages
+from tapwise_server.api.exchange import Answer, Budget, Exchange
+from tapwise_server.api.messages import Asked, InferenceRequest
+from tapwise_server.serving.model import Key, Model
+from tapwise_server.serving.payloads import Pieces, Tensor
+from tapwise_server.serving.scheduler import Scheduler, Ticket
+from tapwise_server.settings import Settings
+
+T = TypeVar("T")
+TIMEOUT_HEADER = "Request-Timeout"
+_QUICK_BYTES, _QUICK_VALUES = 1 << 14, 1 << 10
+"""More JSON than this is read or written on a thread, so that the event loop stays free."""
+_FILE_THREADS, _CODEC_THREADS = 32, 2
+
+
+class Call(NamedTuple):
+    key: Key
+    inputs: Mapping[str, Tensor]
+    asked: Mapping[str, Asked]
+    sources: Mapping[str, str] | None = None
+    """For gradients: each output's name → the result that it is."""
+
+
+class Calls:
+    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
+        self._scheduler, self._settings = scheduler, settings
+        self._budget = Budget(settings.max_queue_mb << 20)
+        self._max_inflated, self._max_tensor = (
+            (limit or settings.max_body_mb) << 20
+            for limit in (settings.max_inflated_mb, settings.max_tensor_mb)
+        )
+        self._codec = ThreadPoolExecutor(_CODEC_THREADS, "tapwise-codec")
+        self._files = ThreadPoolExecutor(_FILE_THREADS, "tapwise-files")
+
+    async def __call__(self, exchange: Exchange, name: str, version: str | None, verb: str) -> None:
+        try:
+            content = await exchange.read(self._settings.max_body_mb << 20, self._budget)
+            arrived = time.monotonic()
+            ticket = Ticket(arrived + _seconds(exchange, self._settings.deadline_seconds))
+            with exchange.watched(ticket):
+                if encoding := exchange.header(b"content-encoding"):
+                    content = await self._aside(body.inflate, content, encoding, self._max_inflated)
+                request = None
+                if verb == "backward" or not files.is_file(content, exchange):
+                    request = await self._read(content, exchange, ticket, arrived)
+                elif not content.size:
+                    raise InputError("the request's body is empty")
+                model = await self._scheduler.model(name, version, ticket)
+                try:
+                    answer = await self._answer(exchange, model, verb, request, content, ticket, arrived)
+                except Exception:
+                    model.tally.failed(time.monotonic() - arrived)
+                    raise
+            await exchange.answer(answer)
+        finally:
+            exchange.release(self._budget)
+
+    async def _read(
+        self, content: Pieces, exchange: Exchange, ticket: Ticket, arrived: float
+    ) -> InferenceRequest | None:
+        length, depth = exchange.header(messages.LENGTH_KEY), self._settings.max_json_depth
+        if content.size <= _QUICK_BYTES or (length is not None and len(length) < 5):
+            request = messages.read(content, length, depth)
+        else:
+            request = await self._aside(messages.read, content, length, depth)
+        if request and (microseconds := request.options.timeout):
+            ticket.deadline = min(ticket.deadline, arrived + microseconds / 1e6)
+        return request
+
+    async def _answer(
+        self,
+        exchange: Exchange,
+        model: Model,
+        verb: str,
+        request: InferenceRequest | None,
+        content: Pieces,
+        ticket: Ticket,
+        arrived: float,
+    ) -> Answer:
+        if request is None and messages.LENGTH_KEY in exchange.headers:
+            request = messages.raw_request(model.graph, content.size)
+        if request is None or (
+            verb == "infer" and any(entry.datatype == "BYTES" for entry in request.inputs)
+        ):
+            answer = await self._of_files(
+                exchange, model, request, content, ticket, ticket.deadline - arrived
+            )
+            ran = time.monotonic()
+        else:
+            decode = partial(
+                _forward if verb == "infer" else _backward, model, request, content, self._max_tensor
+            )
+            is_long = any(entry.data and math.prod(entry.shape) > _QUICK_VALUES for entry in request.inputs)
+            call = await self._aside(decode) if is_long else decode()
+            results = await self._scheduler.run(model, call.key, call.inputs, ticket)
+            ran = time.monotonic()
+            if call.sources:
+                results = {name: results[source] for name, source in call.sources.items()}
+            encode = partial(messages.encode, model.version, request.id, call.asked, results, model.labels)
+            is_long = any(
+                results[name].size > _QUICK_VALUES and (asked.classes or not asked.binary)
+                for name, asked in call.asked.items()
+            )
+            answer = await self._aside(encode) if is_long else encode()
+        if encoding := exchange.wanted_encoding():
+            answer = await self._aside(answer.compressed, encoding)
+        now = time.monotonic()
+        decoding = max(0, ran - arrived - ticket.waited - ticket.computed)
+        model.tally.answered(decoding, ticket.waited, ticket.computed, now - ran, now - arrived)
+        return answer
+
+    async def _of_files(
+        self,
+        exchange: Exchange,
+        model: Model,
+        request: InferenceRequest | None,
+        content: Pieces,
+        ticket: Ticket,
+        patience: float,
+    ) -> Answer:
+        if model.layout is None:
+            raise InputError(f"{model.version}: {NO_PROCESSING}")
+        loop = asyncio.get_running_loop()
+
+        def run(inputs: Mapping[str, Any]) -> Arrays:
+            if ticket.is_gone:
+                raise ClientDisconnect
+            key, _ = model.bind({name: array.shape for name, array in inputs.items()})
+            if ticket.computed:  # it has started in time, so a volume's later tiles do not run out of it
+                ticket.deadline = time.monotonic() + max(patience, self._settings.deadline_seconds)
+            return asyncio.run_coroutine_threadsafe(
+                self._scheduler.run(model, key, inputs, ticket), loop
+            ).result()
+
+        predictor = Predictor(model.layout, run, self._settings.max_pixels)
+        if request is None:
+            work = partial(
+                files.answer_body, model.version, predictor, content, exchange.header(b"accept") or ""
+            )
+        else:
+            work = partial(files.answer_bytes, model.version, predictor, request, content)
+        with self._scheduler.place(model.version.model, "files"):
+            return await loop.run_in_executor(self._files, work)
+
+    async def _aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._codec, function, *arguments)
+
+
+def _seconds(exchange: Exchange, most: float) -> float:
+    if (given := exchange.header(b"request-timeout")) is None:
+        return most
+    try:
+        if (seconds := float(given)) > 0:
+            return min(seconds, most)
+    except ValueError:
+        pass
+    raise InputError(f"{TIMEOUT_HEADER}: expected seconds above 0, got {given[:40]!r}")
+
+
+def _forward(model: Model, request: InferenceRequest, tail: Pieces, limit: int) -> Call:
+    asked = messages.asked_outputs(request, model.output_dtypes)
+    key, _ = model.bind(messages.shapes(request))
+    return Call(key, messages.inputs(request, model.input_dtypes, tail, limit), asked)
+
+
+def _backward(model: Model, request: InferenceRequest, tail: Pieces, limit: int) -> Call:
+    shapes = messages.shapes(request)
+    incoming = {n: shapes.pop(n) for n in list(shapes) if n.startswith(GRAD) and n not in model.input_dtypes}
+    _, sizes = model.bind(shapes)
+    known = {GRAD + alias: name for alias, name in Gradients.possible(model.graph, model.roles).items()}
+    every = Gradients.everything(model.graph, model.roles).wrt
+    asked = messages.asked_outputs(request, known if request.outputs else [GRAD + name for name in every])
+    sources = {name: known[name] for name in asked}
+    gradients = Gradients.chosen(model.graph, model.roles, sizes, incoming, sources.values(), GRAD)
+    dtypes = model.input_dtypes | {GRAD + name: dtype for name, dtype in model.output_dtypes.items()}
+    return Call(model.key(sizes, gradients), messages.inputs(request, dtypes, tail, limit), asked, sources)

@@ -1,0 +1,128 @@
+"""One HTTP request and its answer, in plain ASGI. A model's calls take this way, past the framework."""
+
+import asyncio
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from tapwise_server.api.body import WINDOW_BITS, check_size
+from tapwise_server.errors import BusyError
+from tapwise_server.serving.payloads import Pieces
+from tapwise_server.serving.scheduler import Ticket
+
+_ONE_WRITE = 1 << 16
+_SLICE = 1 << 20
+_WATCH_AFTER_SECONDS = 0.02
+"""A quicker request is answered for less than it would cost to watch its connection."""
+
+
+class Answer(NamedTuple):
+    parts: Sequence[bytes | memoryview]
+    headers: list[tuple[bytes, bytes]]
+
+    def compressed(self, encoding: str) -> "Answer":
+        stream = zlib.compressobj(1, wbits=WINDOW_BITS[encoding])
+        parts = [*map(stream.compress, self.parts), stream.flush()]
+        return Answer(parts, [*self.headers, (b"content-encoding", encoding.encode())])
+
+
+class Budget:
+    """The bytes of all the bodies in hand."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.held = limit, 0
+
+
+class Exchange:
+    __slots__ = ("_held", "_send", "caller", "headers", "id", "receive", "scope", "status")
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, made_id: str) -> None:
+        self.scope, self.receive, self._send = scope, receive, send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.header(b"x-request-id")
+        self.id = (
+            given if given and len(given) <= 128 and given.isascii() and given.isprintable() else made_id
+        )
+        self.status = self._held = 0
+        self.caller: str | None = None
+
+    def header(self, name: bytes) -> str | None:
+        value = self.headers.get(name)
+        return None if value is None else value.decode("latin-1")
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.id.encode())]
+        await self._send(message)
+
+    async def read(self, limit: int, budget: Budget) -> Pieces:
+        """Call `release` afterwards, whatever happens."""
+        expected, parts = int(self.headers.get(b"content-length", 0)), []
+        while True:
+            check_size(max(expected, self._held), limit, "--max-body-mb")
+            others = budget.held - self._held
+            if others and others + max(expected, self._held) > budget.limit:
+                raise BusyError(
+                    f"the requests in hand hold over {budget.limit} bytes; --max-queue-mb sets it"
+                )
+            message = await self.receive()
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            if chunk := message["body"]:
+                parts.append(chunk)
+                self._held += len(chunk)
+                budget.held += len(chunk)
+            if not message.get("more_body"):
+                check_size(self._held, limit, "--max-body-mb")
+                return Pieces(parts)
+
+    def release(self, budget: Budget) -> None:
+        budget.held -= self._held
+
+    @contextmanager
+    def watched(self, ticket: Ticket) -> Iterator[None]:
+        """If the client goes, the block ends with `ClientDisconnect`, and its queued work is dropped."""
+        task, watchers = asyncio.current_task(), []
+        assert task is not None
+
+        async def watch() -> None:
+            if (await self.receive())["type"] == "http.disconnect":
+                ticket.is_gone = True
+                task.cancel()
+
+        loop = task.get_loop()
+        timer = loop.call_later(_WATCH_AFTER_SECONDS, lambda: watchers.append(loop.create_task(watch())))
+        try:
+            yield
+        except asyncio.CancelledError:
+            if ticket.is_gone and task.uncancel() == 0:
+                raise ClientDisconnect from None
+            raise
+        finally:
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
+
+    def wanted_encoding(self) -> str | None:
+        """Only if it is the one named. Most clients list several unasked, and tensors shrink slowly."""
+        named = (self.header(b"accept-encoding") or "").strip().lower()
+        return named if named in WINDOW_BITS else None
+
+    async def answer(self, answer: Answer) -> None:
+        size = sum(map(len, answer.parts))
+        headers = [*answer.headers, (b"content-length", b"%d" % size)]
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        if size <= _ONE_WRITE:
+            await self._send({"type": "http.response.body", "body": b"".join(answer.parts)})
+            return
+        for view in (memoryview(part) for part in answer.parts):
+            for start in range(0, len(view), _SLICE):
+                await self._send(
+                    {"type": "http.response.body", "body": view[start : start + _SLICE], "more_body": True}
+                )
+        await self._send({"type": "http.response.body"})

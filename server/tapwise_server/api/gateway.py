@@ -1,0 +1,69 @@
+"""What every request passes: its id, the check of access, its way to a route, and its line in the log."""
+
+import logging
+import re
+import secrets
+import time
+from itertools import count
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tapwise_server import logs
+from tapwise_server.api import errors
+from tapwise_server.api.access import Access
+from tapwise_server.api.calls import Calls
+from tapwise_server.api.exchange import Exchange
+from tapwise_server.serving.meters import Meters
+
+_CALL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|backward)")
+_GONE = 499
+
+log = logging.getLogger("tapwise_server.requests")
+
+
+class Gateway:
+    def __init__(self, routes: ASGIApp, calls: Calls, access: Access, meters: Meters, log_all: bool) -> None:
+        self._routes, self._calls, self._access, self._log_all = routes, calls, access, log_all
+        self._responses, self._count_success = meters.responses, meters.responses.labels("200").inc
+        self._prefix, self._numbers = secrets.token_hex(6), count()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._routes(scope, receive, send)
+            return
+        exchange, started = (
+            Exchange(scope, receive, send, f"{self._prefix}-{next(self._numbers)}"),
+            time.monotonic(),
+        )
+        logs.request_id.set(exchange.id)
+        call = _CALL.fullmatch(scope["path"]) if scope["method"] == "POST" else None
+        try:
+            await self._access.check(exchange)
+            if call:
+                await self._calls(exchange, *call.groups())
+            else:
+                await self._routes(scope, receive, exchange.send)
+        except Exception as error:
+            if errors.is_unforeseen(error):
+                log.exception("%s %s failed", scope["method"], scope["path"])
+            if not exchange.status:
+                await errors.response(error, scope)(scope, receive, exchange.send)
+            elif exchange.status == 200:
+                raise  # in mid-answer: only a cut connection can tell the client
+        finally:
+            self._record(exchange, bool(call), time.monotonic() - started)
+
+    def _record(self, exchange: Exchange, is_call: bool, seconds: float) -> None:
+        scope, status = exchange.scope, exchange.status or _GONE
+        if status == 200:
+            self._count_success()
+        else:
+            self._responses.labels(str(status)).inc()
+        if self._log_all or status >= 400 or not (is_call or scope["method"] == "GET"):
+            fields = {"method": scope["method"], "path": scope["path"][:300], "status": status}
+            fields |= {
+                "ms": round(seconds * 1000, 3),
+                "token": exchange.caller,
+                "error": scope.get(errors.MESSAGE),
+            }
+            log.log(logging.ERROR if status == 500 else logging.INFO, "request", extra={"fields": fields})

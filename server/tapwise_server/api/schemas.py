@@ -1,0 +1,229 @@
+"""What the routes take and answer, for the OpenAPI document. An answer that strays from it is an error."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+T = TypeVar("T")
+BINARY = {"schema": {"type": "string", "format": "binary"}}
+FILE_BODY = {"requestBody": {"required": True, "content": {"application/octet-stream": BINARY}}}
+FILE_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": BINARY}}}
+ZIP_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {"application/zip": BINARY}}}
+EVENTS_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+def reference(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def json_body(kind: type[Any] | str, required: bool = True) -> dict[str, Any]:
+    """For a route that reads its own body, so that it takes JSON under any Content-Type."""
+    schema = reference(kind if isinstance(kind, str) else kind.__name__)
+    return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
+
+
+class _Exact(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class AliasRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    version: int | str
+
+
+class TokenRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    name: str
+    scopes: list[Literal["infer", "train", "admin"]] = Field(min_length=1)
+
+
+class IndexRequest(BaseModel):
+    ready: bool = Field(False, description="Only the versions that are ready.")
+
+
+class LoadRequest(BaseModel):
+    parameters: dict[str, Any] | None = None
+
+
+class Error(_Exact):
+    error: str = Field(description="What, where, and what to do.")
+
+
+class Page(_Exact, Generic[T]):
+    items: list[T]
+    next: int | str | None = Field(description="Pass it as `after` for the following page.")
+
+
+class ServerMetadata(_Exact):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class Health(_Exact):
+    live: bool
+    ready: bool | None = None
+
+
+class Readiness(_Exact):
+    name: str
+    ready: bool
+    error: str | None = None
+
+
+class TensorMetadata(_Exact):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(_Exact):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+    parameters: dict[str, str]
+
+
+class TensorConfig(_Exact):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class ModelConfig(_Exact):
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int
+    input: list[TensorConfig]
+    output: list[TensorConfig]
+    dynamic_batching: dict[str, int] | None = None
+
+
+class Duration(_Exact):
+    count: int
+    ns: int
+
+
+class BatchStatistics(_Exact):
+    batch_size: int
+    compute_infer: Duration
+
+
+class ModelStatistics(_Exact):
+    name: str
+    version: str
+    last_inference: int
+    inference_count: int
+    execution_count: int
+    inference_stats: dict[str, Duration]
+    batch_stats: list[BatchStatistics]
+
+
+class Statistics(_Exact):
+    model_stats: list[ModelStatistics]
+
+
+class RepositoryEntry(_Exact):
+    name: str
+    version: str
+    state: Literal["READY", "LOADING", "UNAVAILABLE"]
+    reason: str
+
+
+class ResponseOutput(TensorMetadata):
+    data: list[Any] | None = Field(None, description="Flat. NaN and Infinity are written bare.")
+    parameters: dict[str, int] | None = None
+
+
+class InferenceResponse(_Exact):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    outputs: list[ResponseOutput]
+
+
+class Model(_Exact):
+    name: str
+    versions: list[int]
+    aliases: dict[str, int]
+
+
+class Version(_Exact):
+    name: str
+    version: int
+    digest: str
+    size_bytes: int
+    shapes: list[dict[str, int]]
+    parent: int | None
+    job: str | None
+    created_at: float
+    aliases: list[str]
+
+
+class PushedVersion(Version):
+    jobs: list[str] = Field(description="Its compile jobs.")
+
+
+class Deleted(_Exact):
+    name: str
+    deleted: list[int]
+
+
+class Collected(_Exact):
+    executables: int
+    files: int
+    size_bytes: int
+
+
+class Job(_Exact):
+    id: str
+    kind: str
+    state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    progress: dict[str, Any] = Field(description="`step` and `total`, and what the kind adds.")
+    result: dict[str, Any] | None
+    error: str | None
+    error_type: Literal["too_large", "bad_input"] | None
+    waiting: str | None
+    request: dict[str, Any]
+    worker: str | None
+    crashes: int
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+
+
+class Worker(_Exact):
+    id: str
+    host: str
+    pid: int
+    targets: list[str]
+    devices: list[str]
+    queues: list[str]
+    jobs: list[str]
+    started_at: float
+    expires_at: float
+
+
+class Dataset(_Exact):
+    id: str
+    size_bytes: int
+    created_at: float
+    format: Literal["safetensors", "npz", "files"]
+    columns: dict[str, dict[str, Any]]
+    files: int
+    folders: dict[str, int]
+
+
+class Token(_Exact):
+    name: str
+    scopes: list[str]
+    created_at: float
+
+
+class NewToken(Token):
+    token: str

@@ -1,0 +1,164 @@
+"""The `train` job: from a version and a dataset to the model's next version."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from tapwise_export.bundle import Bundle
+from tapwise_export.compiling import devices, executable, targets
+from tapwise_export.compiling.devices import Device
+from tapwise_export.compiling.targets import Target
+from tapwise_export.program import Program
+from tapwise_export.storage import Arrays
+from tapwise_lowering.dtypes import dtype_named
+from tapwise_lowering.errors import InputError
+from tapwise_server.jobs import queues
+from tapwise_server.jobs.board import Order
+from tapwise_server.jobs.context import Context
+from tapwise_server.services import Services
+from tapwise_server.store.bundles import Bundles
+from tapwise_server.store.checkpoints import Checkpoints
+from tapwise_server.store.datasets import Datasets
+from tapwise_server.store.versions import Version
+from tapwise_server.training import plan as planning
+from tapwise_server.training import publishing, spelling
+from tapwise_server.training.learner import Learner
+from tapwise_server.training.loop import Loop, Notes, Trained
+from tapwise_server.training.plan import Plan, Subject
+from tapwise_server.training.recipe import Recipe
+from tapwise_server.validation import validate
+
+KIND = "train"
+
+
+def order(submitted: Mapping[str, Any], services: Services) -> Order:
+    recipe = validate(Recipe, spelling.written_out(submitted))
+    version = services.store.registry.get(recipe.model, recipe.version)
+    target = targets.named(recipe.device or "cpu")
+    target.check_precision(recipe.precision)
+    recipe = replace(recipe, model=version.model, version=version.version, device=target.name)
+    manifest, graph, layout = services.bundles.outline(version)
+    subject = Subject(manifest, graph, services.bundles.train_graph(version), layout)
+    plan = _plan(recipe, subject, services.datasets, services.settings.max_pixels)
+    executable.check_dtypes(Program(plan.step.training.graph, manifest.weights), target)
+    if recipe.compile_only and not target.means_attached:
+        queue = queues.for_compiler(target.platform)
+    else:
+        queue = queues.CPU_TRAINING if target.platform == "cpu" else queues.for_device(target)
+    request = {**asdict(recipe), "max_pixels": services.settings.max_pixels}
+    return Order(KIND, request, queue, 1 if recipe.compile_only else plan.steps)
+
+
+def datasets_of(request: Mapping[str, Any]) -> list[str]:
+    return [request["dataset"], *[request["validation"]] * isinstance(request["validation"], str)]
+
+
+def _plan(recipe: Recipe, subject: Subject, datasets: Datasets, max_pixels: int) -> Plan:
+    other = datasets.contents(recipe.validation) if isinstance(recipe.validation, str) else None
+    return planning.make(recipe, subject, datasets.contents(recipe.dataset), other, max_pixels)
+
+
+def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
+    store = context.store
+    recipe = validate(Recipe, {name: value for name, value in request.items() if name != "max_pixels"})
+    parent = store.registry.get(recipe.model, recipe.version)
+    if context.accelerators:
+        device = devices.open_accelerator(*context.accelerators)
+    else:
+        device = devices.without_hardware(Target(str(recipe.device)))
+    with Bundles(store).opened(parent) as bundle:
+        plan = _plan(recipe, Subject.of(bundle), Datasets(store), request["max_pixels"])
+        if recipe.compile_only:
+            return _compile_only(plan, bundle, device, context)
+        handles = jax.devices(device.target.platform)[: recipe.devices]
+        if recipe.devices not in (None, len(handles)):
+            raise InputError(
+                f"devices: the job asks for {recipe.devices}, and this worker has {len(handles)}"
+            )
+        trained = _train(plan, bundle, Learner(plan.step, handles, _compiler(device)), request, context)
+        context.advance({"step": plan.steps, "total": plan.steps, "stage": "checking the new version"})
+        version, check = _publish(plan, parent, bundle, trained, context)
+    result = {"model": version.model, "version": version.version, "parent": parent.version, "check": check}
+    result |= {name: trained.notes[name] for name in ("step", "loss", "validation")}
+    return {**result, "devices": len(handles)}
+
+
+def _compiler(device: Device) -> Any:
+    return partial(executable.compile_traced, device=device, what="the training step")
+
+
+def _train(
+    plan: Plan, bundle: Bundle, learner: Learner, request: Mapping[str, Any], context: Context
+) -> Trained:
+    datasets, ids = Datasets(context.store), datasets_of(request)
+    with ExitStack() as held:
+        folder = held.enter_context(context.store.scratch.folder())
+        readers = []
+        for part, dataset in ((plan.parts.training, ids[0]), (plan.parts.validation, ids[-1])):
+            if part is not None:
+                scratch = held.enter_context(context.store.scratch.folder())
+                readers.append(held.enter_context(part.feed.opened(datasets.fetch(dataset, folder), scratch)))
+        keeper = _Keeper(Checkpoints(context.store), context)
+        return Loop(plan, learner, readers, keeper, context.advance).run(bundle.weights)
+
+
+def _publish(
+    plan: Plan, parent: Version, bundle: Bundle, trained: Trained, context: Context
+) -> tuple[Version, Any]:
+    with context.store.scratch.folder() as folder:
+        status = publishing.write(bundle, trained.weights, plan.parts.class_names, folder)
+        version = Bundles(context.store).publish(
+            parent.model,
+            folder,
+            parent.shapes,
+            parent=parent.version,
+            job=context.delivery.job,
+            alongside=lambda connection, _: connection.execute(context.fence).one(),
+        )
+    return version, asdict(status)
+
+
+def _compile_only(plan: Plan, bundle: Bundle, device: Device, context: Context) -> dict[str, Any]:
+    """For one device, and its share of a batch."""
+    context.progress(0, 1, f"the training step for {device.target.name}")
+    full, count, started = plan.batch_sizes[0], plan.recipe.devices or 1, time.perf_counter()
+    rows, learner = (
+        full if full % count else full // count,
+        Learner(plan.step, [device.handle], _compiler(device)),
+    )
+    weights = bundle.manifest.weights.items()
+    learner.outline({name: jax.ShapeDtypeStruct(w.shape, dtype_named(w.dtype)) for name, w in weights})
+    compiled = learner.prepare(plan.parts.training.batch(rows))
+    context.progress(1, 1, "done")
+    return {
+        "model": plan.recipe.model,
+        "target": device.target.name,
+        "fits": True,
+        "ran": False,
+        "rows": rows,
+        "peak_memory_bytes": executable.peak_memory(compiled),
+        "device_memory_bytes": device.memory,
+        "estimated_seconds": executable.estimated_seconds(compiled),
+        "compile_seconds": time.perf_counter() - started,
+    }
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    checkpoints: Checkpoints
+    context: Context
+
+    def notes(self, role: str) -> Notes | None:
+        row = self.checkpoints.find(self.context.delivery.job, role)
+        return row.notes if row else None
+
+    def load(self, role: str) -> Arrays:
+        return self.checkpoints.load(self.context.delivery.job, role)
+
+    def save(self, tensors: Arrays, notes: Notes, roles: list[str]) -> None:
+        self.checkpoints.save(self.context.delivery.job, roles, tensors, notes, self.context.fence)

@@ -1,0 +1,81 @@
+"""A tensor as it came off the socket, in pieces. It is copied once: to where the model reads it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapwise_lowering.dtypes import DType
+
+_ALIGNMENT = 64
+"""XLA takes a buffer so aligned as it is, and copies any other."""
+
+
+class Pieces:
+    """Bytes that are taken from the front without being joined."""
+
+    __slots__ = ("parts", "size")
+
+    def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
+        self.parts, self.size = list(parts), sum(map(len, parts))
+
+    def take(self, count: int) -> "Pieces":
+        """Up to `count` bytes."""
+        whole, left = 0, count
+        while whole < len(self.parts) and len(self.parts[whole]) <= left:
+            left -= len(self.parts[whole])
+            whole += 1
+        taken, self.parts = self.parts[:whole], self.parts[whole:]
+        if left and self.parts:
+            view = memoryview(self.parts[0])
+            taken.append(view[:left])
+            self.parts[0] = view[left:]
+        front = Pieces(taken)
+        self.size -= front.size
+        return front
+
+    def head(self, count: int) -> bytes:
+        return Pieces(self.parts[:count]).take(count).joined()
+
+    def joined(self) -> bytes:
+        return b"".join(self.parts)
+
+
+class Payload:
+    __slots__ = ("dtype", "pieces", "shape")
+
+    def __init__(self, pieces: Pieces, dtype: DType, shape: Sequence[int]) -> None:
+        self.pieces, self.dtype, self.shape = pieces, dtype, tuple(shape)
+
+
+Tensor: TypeAlias = Payload | NDArray[Any]
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    if not isinstance(tensor, Payload):
+        return tensor
+    if len(tensor.pieces.parts) == 1:
+        return np.frombuffer(tensor.pieces.parts[0], tensor.dtype).reshape(tensor.shape)
+    return stacked([tensor], tensor.shape)
+
+
+def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> NDArray[Any]:
+    """One after the other, and zeros in the rest of `shape`."""
+    dtype, at = tensors[0].dtype, 0
+    size = math.prod(shape) * dtype.itemsize
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    flat = spare[-spare.ctypes.data % _ALIGNMENT :][:size]
+    view = flat.data
+    for tensor in tensors:
+        parts = tensor.pieces.parts if isinstance(tensor, Payload) else [bytes_of(tensor)]
+        for part in parts:
+            view[at : at + len(part)] = part
+            at += len(part)
+    flat[at:] = 0
+    return flat.view(dtype).reshape(shape)
+
+
+def bytes_of(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

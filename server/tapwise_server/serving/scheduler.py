@@ -1,0 +1,139 @@
+"""From a request's tensors to its results: admission, its executable, and its turn."""
+
+import asyncio
+import time
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tapwise_export.errors import DoesNotFitError, TooLargeError
+from tapwise_export.storage import Arrays
+from tapwise_server.errors import BusyError
+from tapwise_server.serving.batching import Lane, Work, bucket_for
+from tapwise_server.serving.model import Key, Loaded, Model
+from tapwise_server.serving.models import Models
+from tapwise_server.serving.payloads import Tensor
+from tapwise_server.serving.pool_compiler import still_compiling
+from tapwise_server.settings import Settings
+
+MAX_PADDING = 4
+"""Until its own bucket is compiled, a request may run in one this many times as large."""
+_VERSIONS_AT_ONCE = 8
+
+
+@dataclass(slots=True)
+class Ticket:
+    """One request's way through the server."""
+
+    deadline: float
+    """By when its run must have started, on the monotonic clock."""
+    waited: float = 0
+    computed: float = 0
+    is_gone: bool = False
+
+
+class Place:
+    """In a model's queue, for the length of a `with` block."""
+
+    __slots__ = ("_depths", "_queue")
+
+    def __init__(self, depths: Counter[tuple[str, str]], queue: tuple[str, str]) -> None:
+        self._depths, self._queue = depths, queue
+
+    def __enter__(self) -> None:
+        self._depths[self._queue] += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depths[self._queue] -= 1
+
+
+class Scheduler:
+    """On the event loop only."""
+
+    def __init__(self, models: Models, settings: Settings) -> None:
+        self._models, self._max_queue = models, settings.max_queue
+        self._threads = ThreadPoolExecutor(_VERSIONS_AT_ONCE, "tapwise-run")
+        self._lanes: weakref.WeakKeyDictionary[Model, Lane] = weakref.WeakKeyDictionary()
+        self._depths: Counter[tuple[str, str]] = Counter()
+
+    def place(self, model: str, waiting_for: str) -> Place:
+        """Each model has its own queues, and those who wait for a compile do not crowd out the others."""
+        depths, queue = self._depths, (model, waiting_for)
+        if queue not in depths:
+            depths[queue] = 0
+            self._models.meters.queued.labels(*queue).set_function(lambda: depths[queue])
+        if depths[queue] >= self._max_queue:
+            raise BusyError(
+                f"{self._max_queue} requests already wait for {model!r}; --max-queue sets the limit"
+            )
+        return Place(depths, queue)
+
+    async def model(self, reference: str, wanted: str | None, ticket: Ticket) -> Model:
+        version = await self._models.resolve(reference, wanted)
+        if (model := self._models.answering((reference, wanted), version)) is None:
+            started = time.monotonic()
+            with self.place(version.model, "load"):
+                model = await self._models.taking_over(
+                    (reference, wanted), version, ticket.deadline - started
+                )
+            self._models.answering((reference, wanted), version)
+            ticket.waited += time.monotonic() - started
+        return model
+
+    async def run(self, model: Model, key: Key, inputs: Mapping[str, Tensor], ticket: Ticket) -> Arrays:
+        arrived, loop = time.monotonic(), asyncio.get_running_loop()
+        if (loaded := model.find(key) or _padded(model, key)) is None:
+            with self.place(model.version.model, "compile"):
+                loaded = await _compiled(model, key, ticket)
+        else:
+            model.tally.in_memory.inc()
+        if (lane := self._lanes.get(model)) is None:
+            lane = self._lanes[model] = Lane(self._threads)
+        with self.place(model.version.model, "run"):
+            work = Work(model, key, loaded, inputs, ticket.deadline, loop.create_future())
+            lane.add(work)
+            timer = loop.call_later(ticket.deadline - arrived, work.expire) if lane.is_running else None
+            try:
+                results = await work.done
+            finally:
+                if timer:
+                    timer.cancel()
+        ticket.waited += work.started_at - arrived
+        ticket.computed += work.ended_at - work.started_at
+        return results
+
+
+def _own_bucket(model: Model, key: Key) -> Key:
+    if not key.rows or key.rows > model.max_rows:
+        return key
+    bucket = key._replace(rows=min(bucket_for(key.rows), model.max_rows))
+    return bucket if model.find(bucket) or model.admits(bucket) else key
+
+
+def _padded(model: Model, key: Key) -> Loaded | None:
+    if not key.rows or key.rows > model.max_rows:
+        return None
+    own = _own_bucket(model, key)
+    for loaded in model.buckets(key):
+        if key.rows <= (loaded.key.rows or 0) <= MAX_PADDING * bucket_for(key.rows):
+            if (loaded.key.rows or 0) > (own.rows or 0):
+                model.order_ahead(own)
+            return loaded
+    return None
+
+
+async def _compiled(model: Model, key: Key, ticket: Ticket) -> Loaded:
+    pending = model.order(own := _own_bucket(model, key))
+    try:
+        loaded: Loaded = await asyncio.wait_for(
+            asyncio.wrap_future(pending), ticket.deadline - time.monotonic()
+        )
+    except TimeoutError:
+        raise still_compiling(model.version, pending.why) from None
+    except (TooLargeError, DoesNotFitError):
+        if own == key or model.admits(own):
+            raise
+        return await _compiled(model, key, ticket)  # only the padding was too much
+    return loaded

@@ -1,0 +1,91 @@
+"""Uploaded datasets, by their content."""
+
+import json
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tapwise_export import storage
+from tapwise_server.errors import NotFoundError, ServingError
+from tapwise_server.store import files
+from tapwise_server.store.store import Store
+from tapwise_server.store.tables import datasets
+from tapwise_server.training.data.contents import Contents
+
+
+@dataclass(frozen=True)
+class Dataset:
+    id: str
+    """The file's SHA-256."""
+    size_bytes: int
+    summary: dict[str, Any]
+    created_at: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "size_bytes": self.size_bytes, "created_at": self.created_at, **self.summary}
+
+
+class Datasets:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._contents = lru_cache(maxsize=4)(self._read_contents)
+
+    def add(self, path: Path, contents: Contents) -> Dataset:
+        """`path` lies in a scratch folder. The same file again is the same dataset."""
+        store, digest, listing = self._store, storage.digest(path), path.with_suffix(".json")
+        listing.write_text(json.dumps(asdict(contents)))
+        row = {"id": digest, "size_bytes": path.stat().st_size, "summary": contents.summary()}
+        with (
+            store.files.adding({_name(digest): path, _name(digest) + ".json": listing}) as keep,
+            store.database.writing() as connection,
+        ):
+            store.database.upsert(connection, datasets, **row, created_at=store.database.now)
+            keep(connection, _name(digest))
+        return self.get(digest)
+
+    def get(self, dataset: str) -> Dataset:
+        known = dataset.isascii() and dataset.isalnum()
+        row = self._store.database.row(datasets.select().where(datasets.c.id == dataset)) if known else None
+        if row is None:
+            raise NotFoundError(
+                f"unknown dataset {dataset[:80]!r}; POST /api/v1/datasets answers with its id"
+            )
+        return Dataset(**row._asdict())
+
+    def after(self, dataset: str, limit: int) -> list[Dataset]:
+        query = datasets.select().where(datasets.c.id > dataset).order_by(datasets.c.id).limit(limit)
+        return [Dataset(**row._asdict()) for row in self._store.database.rows(query)]
+
+    def contents(self, dataset: str) -> Contents:
+        return self._contents(self.get(dataset).id)
+
+    def fetch(self, dataset: str, folder: Path) -> Path:
+        if not (path := folder / dataset).exists():
+            try:
+                self._store.files.backend.fetch(_name(dataset), path)
+            except FileNotFoundError:
+                raise _lost(dataset) from None
+        return path
+
+    def delete(self, dataset: str) -> None:
+        with self._store.database.writing() as connection:
+            connection.execute(datasets.delete().where(datasets.c.id == dataset))
+            files.release(connection, _name(dataset))
+        self._store.files.collect([_name(dataset), _name(dataset) + ".json"])
+
+    def _read_contents(self, dataset: str) -> Contents:
+        try:
+            return Contents(
+                **json.loads(b"".join(self._store.files.backend.chunks(_name(dataset) + ".json")))
+            )
+        except (FileNotFoundError, ValueError):
+            raise _lost(dataset) from None
+
+
+def _name(dataset: str) -> str:
+    return f"datasets/{dataset}"
+
+
+def _lost(dataset: str) -> ServingError:
+    return ServingError(f"the stored file of dataset {dataset} is missing or damaged. Upload it again.")

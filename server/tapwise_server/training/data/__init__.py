@@ -1,0 +1,1 @@
+"""Datasets: what a file holds, and its rows as seeded batches."""

@@ -1,0 +1,124 @@
+"""A step's state on its devices, with an executable for each shape of batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.errors import InputError
+from tapwise_server.training.step import Controls, State, Step
+
+Arrays = dict[str, NDArray[Any]]
+Compile = Callable[[Any], Any]
+"""From what `jit(...).trace` gives to an executable."""
+OPTIMIZER = "optimizer:"
+"""In a checkpoint, before all that is not a weight."""
+
+
+class Learner:
+    """Data-parallel. XLA sees the whole batch, so batch norm and dropout are as on one device."""
+
+    def __init__(self, step: Step, devices: Sequence[Any], compile_traced: Compile) -> None:
+        self._step, self._compile, self._platform = step, compile_traced, _platform(devices[0])
+        self._mesh = Mesh(np.array(devices), ("rows",))
+        self._whole = NamedSharding(self._mesh, PartitionSpec())
+        self._float = np.float64 if np.float64 in step.learned.values() else np.float32
+        self._executables: dict[Any, Any] = {}
+        self._state = State({}, {}, (), {})
+        self._fixed: dict[str, Any] = {}
+
+    def outline(self, weights: Mapping[str, Any]) -> None:
+        """Take only the shapes and dtypes of the weights, which is enough to compile."""
+        with full_width():
+            self._state = self._abstract(jax.eval_shape(self._step.start, dict(weights)))
+        changing = {*self._state.parameters, *self._state.buffers}
+        self._fixed = self._abstract({name: w for name, w in weights.items() if name not in changing})
+
+    def load(self, weights: Arrays, checkpoint: Arrays | None = None) -> None:
+        self.outline(weights)
+        # Every optimiser here starts from zeros.
+        state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self._state)
+        saved = _flat(state) | weights if checkpoint is None else checkpoint
+        if missing := _flat(state).keys() - saved.keys():
+            raise InputError(f"the checkpoint lacks {min(missing)!r}, so it is not of this job")
+
+        def restored(names: Any, like: Any) -> Any:
+            return jax.tree.map(lambda name, zeros: np.array(saved[name], zeros.dtype), names, like)
+
+        state = State(*map(restored, _names(state), state), state.gathered)  # type: ignore[call-arg]
+        with full_width():
+            self._state = jax.device_put(state, self._whole, may_alias=False)
+            self._fixed = jax.device_put({name: weights[name] for name in self._fixed}, self._whole)
+
+    def checkpoint(self) -> Arrays:
+        """Copies, since the next step reuses the buffers. Call it between steps."""
+        changing = {name: np.array(value) for name, value in _flat(self._state).items()}
+        return {name: np.asarray(value) for name, value in self._fixed.items()} | changing
+
+    def prepare(self, batch: Mapping[str, Any]) -> Any:
+        """The step's executable for a batch like this one."""
+        train = jax.jit(
+            partial(self._step.train, self._platform), donate_argnums=0, out_shardings=self._whole
+        )
+        return self._executable("train", train, batch, self._controls(0, 1, 0, 0, True))
+
+    def advance(self, batch: Arrays, rate: float, share: float, step: int, turn: int, is_last: bool) -> Array:
+        """Starts one batch without waiting. Gives [its share of the loss, the gradient's norm]."""
+        executable = self._executables.get(("train", _rows(batch))) or self.prepare(batch)
+        controls = self._controls(rate, share, step, turn, is_last)
+        with full_width():
+            self._state, figures = executable(self._state, self._fixed, batch, controls)
+        result: Array = figures
+        return result
+
+    def validate(self, batch: Arrays, rows: int) -> Arrays:
+        function = jax.jit(partial(self._step.validate, self._platform, rows), out_shardings=self._whole)
+        executable = self._executable(f"validate {rows}", function, batch)
+        with full_width():
+            counts = executable(self._state, self._fixed, batch)
+            return {name: np.asarray(count).astype(np.float64) for name, count in counts.items()}
+
+    def _executable(self, purpose: str, function: Any, batch: Mapping[str, Any], *more: Any) -> Any:
+        if (key := (purpose, _rows(batch))) not in self._executables:
+            # A batch that does not divide is never padded: every device then computes all of it.
+            split = PartitionSpec("rows") if _rows(batch) % self._mesh.size == 0 else PartitionSpec()
+            rows = self._abstract(dict(batch), NamedSharding(self._mesh, split))
+            with full_width():
+                state, fixed, *rest = self._abstract((self._state, self._fixed, *more))
+                self._executables[key] = self._compile(function.trace(state, fixed, rows, *rest))
+        return self._executables[key]
+
+    def _controls(self, rate: float, share: float, step: int, turn: int, is_last: bool) -> Controls:
+        counter = np.array([*divmod(self._step.recipe.seed, 1 << 32), step, turn], np.uint32)
+        return Controls(np.array(rate, self._float), np.array(share, self._float), np.array(is_last), counter)
+
+    def _abstract(self, tree: Any, sharding: NamedSharding | None = None) -> Any:
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding or self._whole), tree
+        )
+
+
+def _platform(device: Any) -> str:
+    return str({"gpu": "cuda"}.get(device.platform, device.platform))
+
+
+def _rows(batch: Mapping[str, Any]) -> int:
+    return int(next(iter(batch.values())).shape[0])
+
+
+def _names(state: State) -> tuple[Any, Any, Any]:
+    """The parameters, buffers and optimiser, with its name in a checkpoint in place of each array."""
+    optimizer = jax.tree.map_with_path(
+        lambda path, _: OPTIMIZER + jax.tree_util.keystr(path, simple=True, separator="/"), state.optimizer
+    )
+    return {name: name for name in state.parameters}, {name: name for name in state.buffers}, optimizer
+
+
+def _flat(state: State) -> dict[str, Any]:
+    return dict(zip(jax.tree.leaves(_names(state)), jax.tree.leaves(state[:3]), strict=True))

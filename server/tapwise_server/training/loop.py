@@ -1,0 +1,190 @@
+"""From the first step, or a checkpoint, to the weights that a job ends with."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jax import Array
+
+from tapwise_export.storage import Arrays
+from tapwise_lowering.errors import TapwiseError
+from tapwise_server.training import metrics, optimizers
+from tapwise_server.training.data import batches
+from tapwise_server.training.data.batches import Turn
+from tapwise_server.training.data.feed import Reader
+from tapwise_server.training.learner import Learner
+from tapwise_server.training.plan import Plan
+
+CHECKPOINT_SECONDS = 60
+REPORT_SECONDS = 1
+
+Notes = dict[str, Any]
+"""A checkpoint's step, loss and validation. Its step and seed are all of its random state and its place."""
+
+
+class DivergedError(TapwiseError):
+    """The loss, a gradient or a weight is no longer a number."""
+
+
+class Keeper(Protocol):
+    """A job's two checkpoints: `last` and `best`."""
+
+    def notes(self, role: str) -> Notes | None: ...
+
+    def load(self, role: str) -> Arrays: ...
+
+    def save(self, tensors: Arrays, notes: Notes, roles: list[str]) -> None: ...
+
+
+class Trained(NamedTuple):
+    weights: Arrays
+    notes: Notes
+
+
+class Loop:
+    def __init__(
+        self,
+        plan: Plan,
+        learner: Learner,
+        readers: list[Reader],
+        keeper: Keeper,
+        tell: Callable[[Notes], None],
+    ) -> None:
+        """`readers` are of the training rows and any validation rows. `tell` gets the job's progress."""
+        self._plan, self._learner, self._readers, self._keeper, self._tell = (
+            plan,
+            learner,
+            readers,
+            keeper,
+            tell,
+        )
+        last = keeper.notes("last")
+        self._best = keeper.notes("best")
+        self._step = self._saved_step = self._first_step = last["step"] if last else 0
+        self._loss: float | None = last["loss"] if last else None
+        self._running: deque[tuple[Turn, Array]] = deque()
+        self._partial, self._rows, self._told_rows = 0.0, 0, 0
+        self._untold: list[float] = []
+        self._saving: Future[None] | None = None
+        self._started = self._saved_at = self._told_at = time.monotonic()
+
+    def run(self, weights: Arrays) -> Trained:
+        plan, recipe, learner = self._plan, self._plan.recipe, self._learner
+        learner.load(weights, self._keeper.load("last") if self._step else None)
+        for rows in plan.batch_sizes if self._step < plan.steps else ():
+            self._tell({"step": self._step, "total": plan.steps, "stage": f"compiling for batches of {rows}"})
+            learner.prepare(plan.parts.training.batch(rows))
+        if self._step == 0 and plan.parts.validation:
+            self._report(self._validate())
+        self._started = self._saved_at = self._told_at = time.monotonic()
+        steps = range(self._step, plan.steps)
+        with ThreadPoolExecutor(1, "tapwise-checkpoint") as saver:
+            for turn, batch in batches.for_training(plan.parts.training, self._readers[0], recipe, steps):
+                rate = optimizers.rate(recipe, turn.step, plan.steps)
+                figures = learner.advance(batch, rate, turn.share, turn.step, turn.number, turn.is_last)
+                self._running.append((turn, figures))
+                self._collect(leaving=1)  # the device has its next batch while the host reads this result
+                if turn.is_last:
+                    self._after(turn.step + 1, saver)
+            self._finish_saving()
+        role = recipe.keep
+        tensors = self._keeper.load(role) if role == "best" else learner.checkpoint()
+        final = {name: tensors[name].astype(array.dtype, copy=False) for name, array in weights.items()}
+        return Trained(final, self._keeper.notes(role) or {})
+
+    def _after(self, step: int, saver: ThreadPoolExecutor) -> None:
+        plan, every, now = self._plan, self._plan.recipe.checkpoint_every, time.monotonic()
+        is_end = step == plan.steps
+        validates = plan.parts.validation is not None and (is_end or step % plan.validate_every == 0)
+        saves = is_end or (step % every == 0 if every else now - self._saved_at > CHECKPOINT_SECONDS)
+        if not (validates or saves):
+            if self._untold and (now - self._told_at > REPORT_SECONDS or self._step == self._first_step + 1):
+                self._report()
+            return
+        self._collect(leaving=0)
+        measured = self._validate() if validates else None
+        is_best = measured is not None and plan.recipe.keep == "best" and self._improves(measured)
+        if saves or is_best:
+            self._save(saver, measured, is_best)
+        self._report(measured)
+
+    def _collect(self, leaving: int) -> None:
+        while len(self._running) > leaving:
+            turn, figures = self._running.popleft()
+            loss, norm = np.asarray(figures).tolist()
+            if not math.isfinite(loss + norm):
+                what = f"the gradient is {norm}" if math.isfinite(loss) else f"the loss is {loss}"
+                raise self._diverged(f"{what} at step {turn.step + 1}, on rows {turn.rows[:8].tolist()}")
+            self._partial, self._rows = self._partial + loss, self._rows + len(turn.rows)
+            if turn.is_last:
+                self._untold.append(self._partial)
+                self._step, self._loss, self._partial = turn.step + 1, self._partial, 0.0
+
+    def _diverged(self, what: str) -> DivergedError:
+        if self._untold:
+            self._report()
+        self._finish_saving()
+        kept = (
+            f"The checkpoint of step {self._saved_step} is kept"
+            if self._saved_step
+            else "No checkpoint was due"
+        )
+        return DivergedError(
+            f"{what.replace('nan', 'NaN')}. {kept}, and nothing is published. "
+            "Try a lower optimizer.lr or a clip_norm, and check the data for NaN."
+        )
+
+    def _validate(self) -> dict[str, float]:
+        plan, sums = self._plan, dict[str, Any]()
+        assert plan.parts.validation is not None
+        stream = batches.for_validation(
+            plan.parts.validation, self._readers[1], plan.validation_batch, plan.filled_to
+        )
+        for batch, rows in stream:
+            for name, count in self._learner.validate(batch, rows).items():
+                sums[name] = sums.get(name, 0) + count
+        if not all(np.isfinite(total).all() for total in sums.values()):
+            raise self._diverged(f"the validation loss is {sums['loss']} at step {self._step}")
+        return metrics.figures(sums)
+
+    def _improves(self, measured: dict[str, float]) -> bool:
+        if self._best is None:
+            return True
+        name = self._plan.recipe.metric
+        now, best = measured[name], float(self._best["validation"][name])
+        return now < best if name in metrics.LOWER_IS_BETTER else now > best
+
+    def _save(self, saver: ThreadPoolExecutor, measured: dict[str, float] | None, is_best: bool) -> None:
+        self._finish_saving()
+        tensors, plan = self._learner.checkpoint(), self._plan
+        if broken := next((name for name in plan.step.learned if not np.isfinite(tensors[name]).all()), None):
+            raise self._diverged(f"the weight {broken!r} is NaN or infinite after step {self._step}")
+        epoch, place = divmod(self._step, plan.steps_an_epoch)
+        notes = {"step": self._step, "loss": self._loss, "validation": measured}
+        notes |= {"seed": plan.recipe.seed, "epoch": epoch, "steps_into_epoch": place}
+        self._best = notes if is_best else self._best
+        self._saving = saver.submit(self._keeper.save, tensors, notes, ["last", *["best"] * is_best])
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+
+    def _finish_saving(self) -> None:
+        if self._saving is not None:
+            self._saving.result()
+
+    def _report(self, measured: dict[str, float] | None = None) -> None:
+        plan, step, now = self._plan, self._step, time.monotonic()
+        progress: Notes = {"step": step, "total": plan.steps, "stage": "training"}
+        if self._untold:
+            progress |= {
+                "loss": self._loss,
+                "losses": self._untold,
+                "lr": optimizers.rate(plan.recipe, step - 1, plan.steps),
+                "epoch": step / plan.steps_an_epoch,
+                "samples_per_second": (self._rows - self._told_rows) / max(now - self._told_at, 1e-9),
+                "seconds_left": (now - self._started) / (step - self._first_step) * (plan.steps - step),
+            }
+        self._tell(progress | ({"validation": measured} if measured else {}))
+        self._untold, self._told_rows, self._told_at = [], self._rows, now

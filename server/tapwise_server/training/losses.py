@@ -1,0 +1,164 @@
+"""The losses, as torch.nn.functional and MONAI define them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tapwise_lowering import ops
+from tapwise_lowering.dtypes import accumulator, is_float
+from tapwise_lowering.errors import InputError
+from tapwise_server.training.recipe import Loss
+
+LABEL, VALID = "label:", "valid:"
+"""In a batch, before a column's name: its labels, and the pixels of them that count."""
+DEFAULT_IGNORED = -100
+ON_CLASSES = ("cross_entropy", "binary_cross_entropy", "dice")
+_DICE_SMOOTHING = 1e-5
+_LEAST_LOG = -100
+"""Where binary_cross_entropy clamps the logarithm of a probability."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """A loss held against a model and a dataset."""
+
+    loss: Loss
+    output: str
+    column: str = ""
+    class_axis: int | None = 1
+    """Of the output: 1, −1, or None if it has none."""
+    resizes: bool = False
+    """Whether an output that is smaller than its label is resized to it."""
+    peak: tuple[float, ...] = (1.0,)
+    """The span from black to white in each channel, for PSNR."""
+
+    @property
+    def ignored(self) -> int:
+        return DEFAULT_IGNORED if self.loss.ignore_index is None else self.loss.ignore_index
+
+
+class Pair(NamedTuple):
+    y: Array
+    """[N, C, *spatial], in at least float32."""
+    target: Array
+    """The same shape and dtype. Class ids have become one-hot."""
+    valid: Array
+    """Bool, and the same shape."""
+    exclusive: bool
+    """Whether a place has one of the C classes, and not any number of them."""
+
+
+def aligned(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> Pair:
+    y, label, name = outputs[term.output], batch[LABEL + term.column], term.loss.name
+    mismatch = (
+        f"the loss {name} cannot compare the output {term.output!r}, {y.dtype}{list(y.shape)}, "
+        f"with the label {term.column!r}, {label.dtype}{list(label.shape)}"
+    )
+    if y.ndim == 0 or y.shape[0] != label.shape[0]:
+        raise InputError(f"{mismatch}: the output does not start with the batch")
+    if name not in ON_CLASSES and label.dtype != y.dtype:
+        raise InputError(f"{mismatch}: the label must be {y.dtype} too")
+    y = y[:, None] if term.class_axis is None else jnp.moveaxis(y, term.class_axis, 1)
+    if label.ndim == y.ndim - 1:
+        label = label[:, None]
+    elif label.ndim == y.ndim and term.class_axis == -1:
+        label = jnp.moveaxis(label, -1, 1)
+    are_ids = name in ON_CLASSES and label.ndim == y.ndim and label.shape[1] == 1 < y.shape[1]
+    if label.ndim != y.ndim or not (are_ids or label.shape[1] == y.shape[1]):
+        raise InputError(f"{mismatch}: their axes differ")
+    if are_ids and is_float(label.dtype):
+        raise InputError(f"{mismatch}: class ids must be integers")
+    if name == "cross_entropy" and y.shape[1] == 1:
+        raise InputError(f"{mismatch}: one channel needs binary_cross_entropy")
+    y = y.astype(accumulator(y.dtype))
+    if (sides := label.shape[2:]) != y.shape[2:]:
+        if not term.resizes or len(sides) > 3 or any(a < b for a, b in zip(sides, y.shape[2:], strict=True)):
+            raise InputError(f"{mismatch}: their sizes differ")
+        y = ops.interpolate(y, size=sides, mode=("linear", "bilinear", "trilinear")[len(sides) - 1])
+
+    known = batch.get(VALID + term.column)
+    valid = jnp.ones((), bool) if known is None else known[:, None]
+    if name in ON_CLASSES:
+        label = label if is_float(label.dtype) else label.astype(jnp.int32)
+        valid &= label != term.ignored
+    if are_ids:  # by comparison, so that the backward pass holds no scatter
+        label = label == _by_class(jnp.arange(y.shape[1], dtype=jnp.int32), y)
+    exclusive = are_ids and name != "binary_cross_entropy"
+    valid = jnp.broadcast_to(valid, y.shape)
+    return Pair(y, jnp.where(valid, label, 0).astype(y.dtype), valid, exclusive)
+
+
+def _by_class(values: Array, like: Array) -> Array:
+    return values.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def _class_weights(loss: Loss, y: Array) -> Array:
+    weights = loss.class_weights or (1.0,) * y.shape[1]
+    if len(weights) != y.shape[1] or min(weights) < 0:
+        raise InputError(f"loss.class_weights: expected {y.shape[1]} numbers from 0 up, got {list(weights)}")
+    return jnp.asarray(weights, y.dtype)
+
+
+def _share(total: Array, count: Array) -> Array:
+    """A batch in which nothing counts teaches nothing, where PyTorch would give NaN."""
+    return total / jnp.where(count > 0, count, 1).astype(total.dtype)
+
+
+def _mean(values: Array, pair: Pair) -> Array:
+    return _share(jnp.where(pair.valid, values, 0).sum(), pair.valid.sum())
+
+
+def _log(probabilities: Array) -> Array:
+    positive = probabilities != 0
+    return jnp.where(positive, jnp.log(jnp.where(positive, probabilities, 1)), _LEAST_LOG)
+
+
+def _cross_entropy(loss: Loss, pair: Pair) -> Array:
+    logs = _log(pair.y) if loss.logits is False else jax.nn.log_softmax(pair.y, 1)
+    weighted = pair.target * _by_class(_class_weights(loss, pair.y), pair.y)
+    count = weighted.sum() if pair.exclusive else pair.valid[:, 0].sum()  # PyTorch's, for soft labels
+    return _share(-jnp.where(weighted != 0, weighted * logs, 0).sum(), count)
+
+
+def _binary_cross_entropy(loss: Loss, pair: Pair) -> Array:
+    y, target = pair.y, pair.target
+    yes, no = (_log(y), _log(1 - y)) if loss.logits is False else map(jax.nn.log_sigmoid, (y, -y))
+    return _mean(-(target * yes + (1 - target) * no), pair)
+
+
+def _dice(loss: Loss, pair: Pair) -> Array:
+    shares, axes = pair.y, tuple(range(2, pair.y.ndim))
+    if loss.logits is not False:
+        shares = jax.nn.softmax(shares, 1) if pair.exclusive else jax.nn.sigmoid(shares)
+    shares = jnp.where(pair.valid, shares, 0)
+    overlap, both = (shares * pair.target).sum(axes), (shares + pair.target).sum(axes)
+    misses = (1 - (2 * overlap + _DICE_SMOOTHING) / (both + _DICE_SMOOTHING)) * _class_weights(loss, pair.y)
+    return misses[:, int(not loss.include_background and misses.shape[1] > 1) :].mean()
+
+
+def _l1(loss: Loss, pair: Pair) -> Array:
+    difference = pair.y - pair.target
+    return _mean(difference * jnp.sign(difference), pair)  # no gradient at 0, as in PyTorch
+
+
+_LOSSES: dict[str, Callable[[Loss, Pair], Array]] = {
+    "cross_entropy": _cross_entropy,
+    "binary_cross_entropy": _binary_cross_entropy,
+    "dice": _dice,
+    "mse": lambda loss, pair: _mean(jnp.square(pair.y - pair.target), pair),
+    "l1": _l1,
+}
+
+
+def total(terms: Sequence[Term], outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> Array:
+    def value(term: Term) -> Array:
+        if term.loss.name == "model":
+            own = outputs[term.output]
+            return own.astype(accumulator(own.dtype)).mean()
+        return _LOSSES[term.loss.name](term.loss, aligned(term, outputs, batch))
+
+    return sum((term.loss.weight * value(term) for term in terms[1:]), terms[0].loss.weight * value(terms[0]))

@@ -1,0 +1,61 @@
+"""optax's optimisers, with the meaning that PyTorch gives to their arguments."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from tapwise_lowering.errors import InputError
+from tapwise_server.training.recipe import Optimizer, Recipe
+
+_CLIP_EPS = 1e-6
+"""What clip_grad_norm_ adds to the norm."""
+
+
+def check(spec: Optimizer) -> None:
+    foreign = ("betas", "eps") if spec.name == "sgd" else ("momentum", "nesterov")
+    for name in foreign:
+        if getattr(spec, name) != getattr(Optimizer(), name):
+            raise InputError(f"optimizer.{name}: {spec.name} has no such setting")
+    if spec.nesterov and not spec.momentum:
+        raise InputError("optimizer.nesterov needs a momentum above 0")
+    if not all(0 <= beta < 1 for beta in spec.betas):
+        raise InputError(f"optimizer.betas: each must be at least 0 and below 1, got {list(spec.betas)}")
+
+
+def direction(spec: Optimizer) -> optax.GradientTransformation:
+    """From gradients to what is subtracted at a rate of 1. The rate is an argument of the step."""
+    strength = spec.weight_decay if spec.weight_decay is not None else 0.01 * (spec.name == "adamw")
+    decay = optax.add_decayed_weights(strength) if strength else optax.identity()
+    if spec.name == "sgd":
+        return optax.chain(
+            decay, optax.trace(spec.momentum, spec.nesterov) if spec.momentum else optax.identity()
+        )
+    adam = optax.scale_by_adam(*spec.betas, spec.eps)
+    return optax.chain(adam, decay) if spec.name == "adamw" else optax.chain(decay, adam)
+
+
+def clipped(gradients: Any, recipe: Recipe) -> tuple[Any, Array]:
+    """Also the norm before clipping."""
+    norm = optax.tree.norm(gradients)
+    if recipe.clip_norm is not None:
+        scale = jnp.minimum(1, recipe.clip_norm / (norm + _CLIP_EPS))
+        gradients = jax.tree.map(lambda g: g * scale.astype(g.dtype), gradients)
+    if (limit := recipe.clip_value) is not None:
+        gradients = jax.tree.map(lambda g: jnp.clip(g, -limit, limit), gradients)
+    return gradients, norm
+
+
+def rate(recipe: Recipe, step: int, total: int) -> float:
+    """After `step` steps: LinearLR while warming up, then CosineAnnealingLR or LinearLR."""
+    schedule, peak = recipe.schedule, recipe.optimizer.lr
+    if step < schedule.warmup:
+        return peak * (step + 1) / schedule.warmup
+    if schedule.name == "constant":
+        return peak
+    done = (step - schedule.warmup) / (total - schedule.warmup)
+    left = (1 + math.cos(math.pi * done)) / 2 if schedule.name == "cosine" else 1 - done
+    return schedule.final_lr + (peak - schedule.final_lr) * left

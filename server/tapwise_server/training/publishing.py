@@ -1,0 +1,80 @@
+"""A trained bundle: its parent's graphs, the new weights, and a sample that a second runtime gave."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tapwise_export import storage
+from tapwise_export.archive import MANIFEST
+from tapwise_export.bundle import Bundle
+from tapwise_export.comparison import compare
+from tapwise_export.compiling.hardware import version_of
+from tapwise_export.errors import VerificationError
+from tapwise_export.manifest import ONNX, SAMPLE, WEIGHTS, Status
+from tapwise_export.onnx_file.runtime import Session
+from tapwise_export.onnx_file.weights import write_with_weights
+from tapwise_export.runner import Runner
+from tapwise_export.storage import Arrays
+from tapwise_server.training.loop import DivergedError
+
+SELF_CHECKED = "self-checked"
+
+
+def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, folder: Path) -> Status:
+    """Returns how XLA's results were checked."""
+    manifest, inputs = parent.manifest, parent.sample_inputs
+    for name in manifest.files:
+        if name not in (WEIGHTS, SAMPLE) and not name.startswith(ONNX):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(parent.path / name, folder / name)
+    storage.write_tensors(folder / WEIGHTS, weights)
+    outputs = Runner(parent.graph, manifest.weights, weights).call(inputs, parent.sample_sizes)
+    for name, before in parent.sample_outputs.items():
+        if np.isfinite(before).all() and not np.isfinite(outputs[name]).all():
+            raise DivergedError(f"the trained model's {name!r} is NaN or infinite, so it is not published")
+
+    formats = {name: _inherited(status) for name, status in manifest.formats.items()}
+    onnx = manifest.formats["onnx"]
+    if ONNX in manifest.files:
+        write_with_weights(parent, weights, folder / ONNX)
+    if ONNX in manifest.files and onnx.state == "verified":
+        expected, source = Session(folder / ONNX).run(inputs), "onnxruntime"
+        try:
+            check = compare("XLA", outputs, expected, parent.sample_sizes, manifest.tolerance_override)
+        except VerificationError as error:
+            raise VerificationError(
+                f"the trained model is not published. With ONNX Runtime on its new ONNX file "
+                f"as the source, {error}"
+            ) from None
+        formats["xla"] = formats["onnx"] = Status("verified", "XLA against ONNX Runtime", [check])
+    else:
+        expected, source = outputs, f"xla ({SELF_CHECKED})"
+        formats["xla"] = Status("self-checked", f"no ONNX file runs, to compare with: {onnx.reason}")
+    sample = {f"input.{name}": array for name, array in inputs.items()}
+    storage.write_tensors(folder / SAMPLE, sample | {f"output.{name}": y for name, y in expected.items()})
+
+    processing = manifest.processing
+    if processing is not None and class_names:
+        processing = {**processing, "output": {**processing["output"], "classes": list(class_names)}}
+    used = {name: version_of(name) or "unknown" for name in ("optax", "onnxruntime")}
+    changed = replace(
+        manifest,
+        formats=formats,
+        sample_source=source,
+        versions=manifest.versions | used,
+        files=storage.digests(folder),
+        processing=processing,
+    )
+    storage.write_json(folder / MANIFEST, changed.to_json())
+    return formats["xla"]
+
+
+def _inherited(status: Status) -> Status:
+    """Weights are arguments, so those files are the same, but their checks were not made with these."""
+    note = "with the weights that were exported"
+    if status.state != "verified" or note in status.reason:
+        return status
+    return replace(status, reason=f"{status.reason}; {note}".removeprefix("; "))

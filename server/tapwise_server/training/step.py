@@ -1,0 +1,124 @@
+"""The training step and the validation step, as pure functions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tapwise_lowering.dtypes import DType, accumulator
+from tapwise_lowering.graph import Graph
+from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.precision import products_in
+from tapwise_lowering.tuning import tuned_for
+from tapwise_server.training import losses, metrics, optimizers
+from tapwise_server.training.losses import Term
+from tapwise_server.training.recipe import Recipe
+
+Tensors = dict[str, Array]
+
+
+class State(NamedTuple):
+    """All that a step changes. Its buffers are donated."""
+
+    parameters: Tensors
+    """In at least float32, whatever the model stores."""
+    buffers: Tensors
+    optimizer: Any
+    gathered: Tensors
+    """The gradients of a step's earlier batches. Empty without accumulation."""
+
+
+class Controls(NamedTuple):
+    """Arguments, so that neither a schedule nor a seed is part of an executable."""
+
+    rate: Any
+    share: Any
+    """This batch's part of its step's rows."""
+    is_last: Any
+    counter: Any
+    """Four uint32: the halves of the seed, the step, and the batch within it."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    graph: Graph
+    terms: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    recipe: Recipe
+    training: Objective
+    validation: Objective | None
+    learned: Mapping[str, DType]
+    """The weights that the optimiser moves, and how the model stores each."""
+
+    def start(self, weights: Mapping[str, Array]) -> State:
+        parameters = {name: weights[name].astype(accumulator(dtype)) for name, dtype in self.learned.items()}
+        return State(
+            parameters,
+            {name: weights[name] for name in self.training.graph.updates if name not in self.learned},
+            optimizers.direction(self.recipe.optimizer).init(parameters),
+            jax.tree.map(jnp.zeros_like, parameters) if self.recipe.accumulate > 1 else {},
+        )
+
+    def stored(self, parameters: Tensors) -> Tensors:
+        return {name: value.astype(self.learned[name]) for name, value in parameters.items()}
+
+    def train(
+        self, platform: str, state: State, fixed: Tensors, batch: Tensors, controls: Controls
+    ) -> tuple[State, Array]:
+        """The new state, and [this batch's share of the loss, the gradient's norm]."""
+        key = jax.random.wrap_key_data(controls.counter[:2], impl="threefry2x32")
+        key = jax.random.fold_in(jax.random.fold_in(key, controls.counter[2]), controls.counter[3])
+
+        def loss_of(parameters: Tensors) -> tuple[Array, Tensors]:
+            weights = fixed | state.buffers | self.stored(parameters)
+            outputs, updates = _call(self.training.graph, weights, batch, key)
+            return losses.total(self.training.terms, outputs, batch), updates
+
+        with products_in(self.recipe.precision), tuned_for(platform):
+            (loss, updates), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.parameters)
+        state = state._replace(buffers={name: updates[name] for name in state.buffers})
+        if state.gathered:
+            loss *= controls.share.astype(loss.dtype)
+            summed = jax.tree.map(
+                lambda a, b: a + b * controls.share.astype(b.dtype), state.gathered, gradients
+            )
+            state, norm = lax.cond(
+                controls.is_last,
+                lambda: self._update(state, summed, controls.rate),
+                lambda: (state._replace(gathered=summed), jnp.zeros((), jnp.float32)),
+            )
+        else:
+            state, norm = self._update(state, gradients, controls.rate)
+        return state, jnp.stack([loss, norm.astype(loss.dtype)])
+
+    def _update(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
+        gradients, norm = optimizers.clipped(gradients, self.recipe)
+        moves, optimizer = optimizers.direction(self.recipe.optimizer).update(
+            gradients, state.optimizer, state.parameters
+        )
+        parameters = jax.tree.map(
+            lambda p, m: (p - rate.astype(p.dtype) * m).astype(p.dtype), state.parameters, moves
+        )
+        emptied = jax.tree.map(jnp.zeros_like, state.gathered)
+        return State(parameters, state.buffers, optimizer, emptied), norm.astype(jnp.float32)
+
+    def validate(self, platform: str, rows: int, state: State, fixed: Tensors, batch: Tensors) -> Tensors:
+        """The counts of the first `rows`. Any others only fill a batch whose size the model fixes."""
+        assert self.validation is not None
+        weights = fixed | state.buffers | self.stored(state.parameters)
+        with tuned_for(platform):  # in full precision, as the new version will be served
+            outputs, _ = _call(self.validation.graph, weights, batch, None)
+        if rows < len(next(iter(batch.values()))):
+            outputs, batch = jax.tree.map(lambda a: a[:rows] if a.ndim else a, (outputs, batch))
+        return metrics.counts(self.validation.terms, outputs, batch)
+
+
+def _call(graph: Graph, weights: Tensors, batch: Tensors, key: Array | None) -> tuple[Tensors, Tensors]:
+    result = interpret(graph, weights, [batch[spec.name] for spec in graph.inputs], key)
+    return {spec.name: y for spec, y in zip(graph.outputs, result.outputs, strict=True)}, result.updates

@@ -1,0 +1,100 @@
+"""A job's losses held against a graph's outputs and a batch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from tapwise_export.media.layout import Layout
+from tapwise_lowering.dtypes import is_float
+from tapwise_lowering.errors import InputError
+from tapwise_lowering.graph import Graph
+from tapwise_lowering.signature import check_names
+from tapwise_server.training.data.contents import Contents
+from tapwise_server.training.data.file_feed import COLUMN
+from tapwise_server.training.losses import LABEL, ON_CLASSES, Term
+from tapwise_server.training.recipe import Loss, Recipe
+
+_BY_KIND = {
+    **dict.fromkeys(("labels", "classes"), Loss("cross_entropy")),
+    **dict.fromkeys(("depth", "image"), Loss("l1")),
+    "mask": Loss("binary_cross_entropy"),
+}
+_SETTINGS = {
+    "ignore_index": ON_CLASSES,
+    "logits": ON_CLASSES,
+    "class_weights": ("cross_entropy", "dice"),
+    "include_background": ("dice",),
+    "label": (*ON_CLASSES, "mse", "l1"),
+}
+
+
+def completed(recipe: Recipe, graph: Graph, layout: Layout | None, data: Contents) -> tuple[Loss, ...]:
+    """Each loss with its output and its label named."""
+    floats = [spec.name for spec in graph.outputs if is_float(spec.dtype)]
+    if not floats:
+        raise InputError("the model has no float output, so nothing can be learned from it")
+    kind = layout.output.kind if layout else None
+    if not recipe.loss and kind not in _BY_KIND:
+        raise InputError(f"loss is missing; expected {', '.join(ON_CLASSES)}, mse, l1 or model")
+    main = layout.output.name if layout and layout.output.name in floats else None
+    found = []
+    for loss in recipe.loss or (_BY_KIND[str(kind)],):
+        for setting, owners in _SETTINGS.items():
+            if loss.name not in owners and getattr(loss, setting) != getattr(Loss(loss.name), setting):
+                raise InputError(f"loss.{setting}: {loss.name} has no such setting")
+        if loss.name == "model":
+            output = loss.output or (floats[0] if len(floats) == 1 else "loss")
+        else:
+            output = loss.output or main or next((name for name in floats if name != "loss"), floats[0])
+            if loss.logits is None and layout and output == main and loss.name in ON_CLASSES:
+                loss = replace(loss, logits=layout.output.logits)
+            loss = replace(loss, label=_label(loss, recipe, graph, data))
+        check_names("float output", [output], floats, complete=False)
+        found.append(replace(loss, output=output))
+    # One that is given holds for each loss on that column, or a sum would refuse its own labels.
+    ignored = {loss.label: loss.ignore_index for loss in found if loss.ignore_index is not None}
+    return tuple(
+        replace(loss, ignore_index=ignored.get(loss.label)) if loss.ignore_index is None else loss
+        for loss in found
+    )
+
+
+def _label(loss: Loss, recipe: Recipe, graph: Graph, data: Contents) -> str:
+    if data.format == "files":
+        if loss.label is not None:
+            raise InputError("loss.label: a dataset of files has one folder of labels, which `label` names")
+        return COLUMN
+    spare = [name for name in data.columns if name not in [spec.name for spec in graph.inputs]]
+    if label := loss.label or recipe.label or (spare[0] if len(spare) == 1 else None):
+        return label
+    raise InputError(f"label is missing: name the column to learn, of {', '.join(map(repr, data.columns))}")
+
+
+def term(
+    loss: Loss, layout: Layout | None, y: ShapeDtypeStruct, batch: Mapping[str, ShapeDtypeStruct]
+) -> Term:
+    output = str(loss.output)
+    if loss.name == "model":
+        if y.ndim > 1:
+            raise InputError(
+                f"the loss model takes the output {output!r} as the loss, but it is {list(y.shape)}"
+            )
+        return Term(loss, output)
+    x, label = next(iter(batch.values())), batch[LABEL + str(loss.label)]
+    axis: int | None = 1
+    if y.ndim == 1 or (x.ndim in (4, 5) and y.ndim == x.ndim - 1 and loss.name != "cross_entropy"):
+        axis = None
+    elif layout.input.channels_last if layout else _classes_come_last(y, label):
+        axis = -1
+    kind, peak = layout.output.kind if layout else None, np.ones(1)
+    if layout and kind == "image":
+        peak = np.ptp(layout.output.range or (0, 1)) / np.array(layout.output.std)
+    resizes = loss.name in ON_CLASSES or kind == "depth"
+    return Term(loss, output, str(loss.label), axis, resizes, tuple(peak.tolist()))
+
+
+def _classes_come_last(y: ShapeDtypeStruct, label: ShapeDtypeStruct) -> bool:
+    """As in [N, tokens, classes]."""
+    return bool(label.shape == y.shape[:-1] and label.shape[1:] != y.shape[2:])

@@ -1,0 +1,72 @@
+"""A training job in this process, with no pool, and the datasets for it."""
+
+import io
+import zipfile
+from contextlib import ExitStack
+from functools import partial
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from tapwise_export.compiling import devices, executable
+from tapwise_server.training import plan, spelling
+from tapwise_server.training.data import contents
+from tapwise_server.training.learner import Learner
+from tapwise_server.training.loop import Loop
+from tapwise_server.training.recipe import Recipe
+from tapwise_server.validation import validate
+
+
+def tensors(**columns):
+    return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in columns.items()})
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+class Memory:
+    """Keeps checkpoints, and each that it was ever given."""
+
+    def __init__(self):
+        self.kept, self.history = {}, []
+
+    def notes(self, role):
+        return self.kept[role][1] if role in self.kept else None
+
+    def load(self, role):
+        return self.kept[role][0]
+
+    def save(self, arrays, notes, roles):
+        self.kept |= dict.fromkeys(roles, (arrays, notes))
+        self.history.append((arrays, notes))
+
+
+class Job:
+    def __init__(self, folder, bundle, data, **fields):
+        self.bundle, self.folder, self.path = bundle, folder, folder / "dataset"
+        self.path.write_bytes(zipped(data) if isinstance(data, dict) else data)
+        fields = {"model": "m", "dataset": "d", "shuffle": False, **fields}
+        fields = fields if "epochs" in fields else {"steps": 1, **fields}
+        recipe = validate(Recipe, spelling.written_out(fields))
+        subject = bundle if isinstance(bundle, plan.Subject) else plan.Subject.of(bundle)
+        self.plan = plan.make(recipe, subject, contents.of(self.path, 10_000, 1 << 30))
+        self.keeper, self.events = Memory(), []
+
+    def opened(self, held, part):
+        return held.enter_context(part.feed.opened(self.path, self.folder))
+
+    def run(self, handles=None):
+        compiler = partial(executable.compile_traced, device=devices.CPU, what="the training step")
+        self.learner = getattr(self, "learner", None) or Learner(self.plan.step, handles or jax.devices()[:1], compiler)
+        with ExitStack() as held:
+            readers = [self.opened(held, p) for p in (self.plan.parts.training, self.plan.parts.validation) if p]
+            return Loop(self.plan, self.learner, readers, self.keeper, self.events.append).run(self.bundle.weights)
+
+    @property
+    def losses(self):
+        return [loss for event in self.events for loss in event.get("losses", ())]
