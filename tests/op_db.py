@@ -1,4 +1,4 @@
-"""PyTorch's own samples for the op family."""
+"""PyTorch's own samples: all of them, and those of the resize and pad family."""
 
 from functools import cache
 
@@ -24,17 +24,18 @@ ENTRIES = [
 
 
 @cache
-def _database():
+def database():
+    """Each entry under its name, and its variant's after a colon."""
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {f"{info.name}:{info.variant_test_name}": info for info in op_db}
+    return {f"{info.name}:{info.variant_test_name}".removesuffix(":"): info for info in op_db}
 
 
 def samples(entry):
     """Each sample as its tensors, and a function that calls any op with them in their places."""
-    if entry not in _database():
+    if (entry := entry.removesuffix(":")) not in database():
         return None, []
-    info, found = _database()[entry], []
+    info, found = database()[entry], []
     torch.manual_seed(0)
     for sample in info.sample_inputs("cpu", torch.float32):
         count = 1 + sum(isinstance(arg, torch.Tensor) and arg.is_floating_point() for arg in sample.args)

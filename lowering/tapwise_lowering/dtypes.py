@@ -17,6 +17,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 DTYPES: dict[str, DType] = {name: jnp.dtype(name) for name in ("bool", *_INTEGERS, *FLOATS, "complex64")}
 """What a bundle can hold."""
+_COMPLEX128: DType = np.dtype(np.complex128)
 
 
 def full_width() -> AbstractContextManager[Any]:
@@ -43,6 +44,15 @@ def dtype_named(name: str) -> DType:
     return DTYPES[name]
 
 
+def node_dtype_named(name: str) -> DType:
+    """Between its nodes a graph may also have complex128, which no weights file can hold."""
+    return _COMPLEX128 if name == _COMPLEX128.name else dtype_named(name)
+
+
+def real_type(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
 def is_float(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
@@ -57,7 +67,7 @@ def _category(dtype: DType) -> int:
 
 
 def _promote(a: DType, b: DType) -> DType:
-    if _category(a) != _category(b):
+    if _category(a) != _category(b) and {_category(a), _category(b)} != {2, 3}:
         return max(a, b, key=_category)
     return jnp.promote_types(a, b)
 
@@ -66,9 +76,16 @@ def result_type(*operands: Any) -> DType:
     """PyTorch's promotion: a 0-d tensor, then a Python number, counts only if of a higher category."""
     tiers: tuple[list[DType], ...] = ([], [], [])
     for operand in operands:
-        if isinstance(operand, jax.Array):
-            tiers[operand.ndim == 0].append(operand.dtype)
-        else:
+        if not isinstance(operand, jax.Array):
             kinds: dict[type, str] = {bool: "bool", float: "float32", complex: "complex64"}
             tiers[2].append(DTYPES[kinds.get(type(operand), "int64")])
-    return max((reduce(_promote, tier) for tier in tiers if tier), key=_category)
+        elif operand.ndim == 0 and jax.typeof(operand).weak_type:  # from `item()`
+            tiers[2].append(DTYPES[("bool", "int64", "float32", "complex64")[_category(operand.dtype)]])
+        else:
+            tiers[operand.ndim == 0].append(operand.dtype)
+    found = [reduce(_promote, tier) for tier in tiers if tier]
+    winner = max(found, key=_category)
+    if winner.kind == "c":  # a float of a higher tier keeps its precision
+        leading = next(dtype for dtype in found if _category(dtype) >= 2)
+        return jnp.promote_types(leading, np.complex64)
+    return winner

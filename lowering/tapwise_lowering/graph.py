@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapwise_lowering import expressions
-from tapwise_lowering.dtypes import DType, dtype_named
+from tapwise_lowering.dtypes import DType, dtype_named, node_dtype_named
 from tapwise_lowering.expressions import Expr
 
 
@@ -81,7 +81,7 @@ class Node:
             data["op"],
             _decode(data["args"]),
             {key: _decode(value) for key, value in data["kwargs"].items()},
-            None if data["dtype"] is None else dtype_named(data["dtype"]),
+            None if data["dtype"] is None else node_dtype_named(data["dtype"]),
             data["module"],
             data["source"],
         )
@@ -205,7 +205,7 @@ def _encode(argument: Any) -> Any:
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "block": Block.from_json,
     "ref": Ref,
-    "dtype": dtype_named,
+    "dtype": node_dtype_named,
     "complex": complex,
     "float": float,
 }

@@ -12,6 +12,11 @@ class Rule(NamedTuple):
     random: bool
     """Whether it also takes `key`."""
 
+    @property
+    def needs_key(self) -> bool:
+        """A rule that draws only at times, as attention does, gives `key` a default."""
+        return self.random and "key" not in (getattr(self.lower, "__kwdefaults__", None) or {})
+
 
 RULES: dict[str, Rule] = {}
 

@@ -1,34 +1,28 @@
 """A decomposed ExportedProgram as a graph and its weights."""
 
 import hashlib
-import operator
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tapwise_export.errors import ExportError
 from tapwise_export.manifest import Role, Weight
 from tapwise_export.sources import Capture
+from tapwise_export.sources.pytorch import nodes as fx_nodes
 from tapwise_export.sources.pytorch import size_text
 from tapwise_export.sources.pytorch.flat import PREFIX, Flat
 from tapwise_export.sources.pytorch.tensors import numpy_dtype, to_numpy
 from tapwise_export.storage import Arrays
 from tapwise_lowering import guards
 from tapwise_lowering.expressions import Expr, axes_in
-from tapwise_lowering.graph import Graph, Node, Ref, TensorSpec
+from tapwise_lowering.graph import Graph, Ref, TensorSpec
 from tapwise_lowering.interpreter import check_supported
-from tapwise_lowering.sizes import SIZE_OPS
 
 aten = torch.ops.aten
-_PLACEMENT = {"device", "layout", "memory_format", "pin_memory", "non_blocking"}
-"""Arguments that say where a tensor lives, and not what it holds."""
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
 def convert(
@@ -50,8 +44,10 @@ def convert(
         for spec in signature.output_specs
         if spec.kind == OutputKind.BUFFER_MUTATION
     }
-    live = _ancestors([*user_outputs, *updated.values()])
-    nodes = [_node(node) for node in program.graph.nodes if node in live and node.op == "call_function"]
+    live = fx_nodes.ancestors([*user_outputs, *updated.values()])
+    calls = fx_nodes.calls(program.graph, live)
+    fx_nodes.refuse_data_dependent_shapes(calls)
+    nodes = [fx_nodes.converted(node) for node in calls]
     check_supported(nodes)
 
     weights, roles, canonical = stored_tensors(program, flat.model)
@@ -66,7 +62,7 @@ def convert(
             TensorSpec(name, numpy_dtype(node.meta["val"].dtype), _shape(node.meta["val"], names))
             for name, node in zip(flat.seen.output_names, user_outputs, strict=True)
         ),
-        guards=guards.simplified(g for g in _guards(program, inputs, fakes, names) if axes_in(g)),
+        guards=guards.simplified(g for g in _guards(program, live, inputs, fakes, names) if axes_in(g)),
         input_values=tuple(map(str, signature.user_inputs)),
         weights={
             spec.arg.name: canonical[spec.target]
@@ -76,7 +72,7 @@ def convert(
         nodes=tuple(nodes),
         output_values=tuple(Ref(node.name) for node in user_outputs),
         updates={canonical[str(target)]: Ref(node.name) for target, node in updated.items()},
-        random=any(map(_draws, live)),
+        random=any(map(fx_nodes.draws, fx_nodes.with_inner(calls))),
     )
     return Capture(graph, weights, roles, traced)
 
@@ -122,58 +118,6 @@ def stored_tensors(
     return weights, roles, canonical
 
 
-def _ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
-
-
-def _draws(node: fx.Node) -> bool:
-    if node.target is aten.scaled_dot_product_attention.default:
-        return len(node.args) > 4 and bool(node.args[4])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def _op_name(target: Any) -> str:
-    if target is operator.getitem:
-        return "getitem"
-    if isinstance(target, torch._ops.OpOverload):
-        return str(target)
-    name = size_text.FUNCTIONS.get(target.__name__, target.__name__)
-    return f"size.{name}" if name in SIZE_OPS else target.__name__
-
-
-def _argument(value: Any) -> Any:
-    if isinstance(value, fx.Node):
-        return Ref(value.name)
-    if isinstance(value, list | tuple):
-        return tuple(map(_argument, value))
-    return numpy_dtype(value) if isinstance(value, torch.dtype) else value
-
-
-def _node(node: fx.Node) -> Node:
-    value, module, source = node.meta.get("val"), "", ""
-    if stack := list((node.meta.get("nn_module_stack") or {}).values()):
-        path, kind = stack[-1]
-        module = f"{(path + '.').removeprefix(PREFIX)[:-1]} ({str(kind).rsplit('.', 1)[-1]})".strip()
-    frames = re.findall(r'File "(.+)", line (\d+).*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if Path(frame[0]).parent != Path(__file__).parent]
-    if own := [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames:
-        source = f"{Path(own[-1][0]).name}:{own[-1][1]}: {own[-1][2].strip()}"
-    return Node(
-        node.name,
-        _op_name(node.target),
-        _argument(node.args),
-        {key: _argument(v) for key, v in node.kwargs.items() if key not in _PLACEMENT and v is not None},
-        numpy_dtype(value.dtype) if isinstance(value, torch.Tensor) else None,
-        module.strip("()") if module.startswith("(") else module,
-        source,
-    )
-
-
 def _size_names(inputs: Sequence[TensorSpec], fakes: Sequence[torch.Tensor]) -> dict[str, Expr]:
     """Each way that PyTorch refers to an input's axis → our name or size for it."""
     names: dict[str, Expr] = {}
@@ -190,6 +134,7 @@ def _shape(fake: torch.Tensor, names: Mapping[str, Expr]) -> tuple[Expr, ...]:
 
 def _guards(
     program: ExportedProgram,
+    live: set[fx.Node],
     inputs: Sequence[TensorSpec],
     fakes: Sequence[torch.Tensor],
     names: Mapping[str, Expr],
@@ -206,8 +151,9 @@ def _guards(
     yield from (size_text.parse(code, names) for code in program._guards_code)
     for node in program.graph.nodes:
         if node.target is aten._assert_scalar.default and isinstance(node.args[0], fx.Node):
-            yield size_text.parse(str(node.args[0].meta["val"]), names)
-        elif node.target in (aten.squeeze.dims, aten.squeeze.dim):  # at size 1 the rank would change
+            if not free_unbacked_symbols(condition := node.args[0].meta["val"]):  # else it is about the data
+                yield size_text.parse(str(condition), names)
+        elif node in live and node.target in (aten.squeeze.dims, aten.squeeze.dim):  # at size 1 the rank would change
             shape, dims = _shape(node.args[0].meta["val"], names), node.args[1]
             kept = [shape[dim] for dim in ([dims] if isinstance(dims, int) else dims) if shape]
             yield from (("ne", size, 1) for size in kept if size in _shape(node.meta["val"], names))

@@ -1,4 +1,4 @@
-"""Keeps sizes dynamic in the few ops of the family for which PyTorch's own tracing fixes them."""
+"""Keeps sizes dynamic in the few ops for which PyTorch's own tracing fixes them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses import fake_impls
 from torch.overrides import TorchFunctionMode
 
+from tapwise_export.sources.pytorch import recurrent
 from tapwise_lowering.rules.aten.resize_and_pad import TAP_OPS
 
 
@@ -80,6 +81,7 @@ _REWRITES: dict[Any, Callable[..., torch.Tensor]] = {
     F.adaptive_avg_pool1d: _average_1d,
     F.interpolate: _interpolate,
     F.affine_grid: _affine_grid,
+    **recurrent.REWRITES,
 }
 
 

@@ -16,7 +16,7 @@ from tapwise_export.errors import ExportError
 from tapwise_export.onnx_file.draft import Draft
 from tapwise_export.sources import Capture
 from tapwise_export.sources.axes import Dynamic, input_specs
-from tapwise_export.sources.pytorch import reference, to_onnx, tracing
+from tapwise_export.sources.pytorch import nodes, reference, to_onnx, tracing
 from tapwise_export.sources.pytorch.convert import convert, stored_tensors
 from tapwise_export.sources.pytorch.flat import Call, Flat
 from tapwise_export.sources.pytorch.tensors import copied
@@ -24,6 +24,7 @@ from tapwise_export.storage import Arrays
 from tapwise_lowering.dtypes import is_float
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.graph import TensorSpec
+from tapwise_lowering.interpreter import listing
 from tapwise_lowering.signature import axis_sizes
 
 
@@ -50,8 +51,10 @@ class TorchSource:
         with self._mode(training=False):
             program, capture = self._capture(self._specs)
         if capture.graph.random:
+            drawing = filter(nodes.draws, nodes.with_inner(list(program.graph.nodes)))
             raise ExportError(
-                "the model draws random numbers in eval mode, so no export can be compared with it"
+                "the model draws random numbers in eval mode, so no export can be compared with it:"
+                + listing(map(nodes.located, drawing))
             )
         return program, capture
 

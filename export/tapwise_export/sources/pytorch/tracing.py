@@ -6,19 +6,25 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from functools import cache
 from typing import Any
 
 import torch
 import torch.fx.experimental._config as fx_config
+from torch import fx
 from torch.export import Dim, ExportedProgram
 
 from tapwise_export.errors import ExportError, summary
 from tapwise_export.sources.pytorch.dynamic_sizes import decided_slices, register_backward_shapes
 from tapwise_export.sources.pytorch.flat import Flat
+from tapwise_export.sources.pytorch.memory_layout import remove_layout
 from tapwise_export.sources.pytorch.tensors import to_torch
 from tapwise_export.storage import Arrays
 from tapwise_lowering.graph import TensorSpec
-from tapwise_lowering.rules import RULES
+from tapwise_lowering.rules import RULES, plugins
+
+_ALSO_DECOMPOSED = ("_batch_norm_no_update", "unfold_backward", "_fused_rms_norm")
+"""Beyond PyTorch's default table."""
 
 
 @contextmanager
@@ -44,7 +50,8 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
     tensors = tuple(map(to_torch, inputs.values()))
     register_backward_shapes()
     try:
-        with tracing():
+        # With gradients off, a model's own `torch.no_grad()` would leave no trace.
+        with tracing(), torch.enable_grad():
             return torch.export.export(flat, tensors, dynamic_shapes=(tuple(dynamic),), strict=False)
     except Exception as error:
         cause = summary(error)
@@ -61,14 +68,50 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
         raise ExportError(f"torch.export could not capture the model: {cause}") from error
 
 
+@cache
+def _decompositions() -> dict[Any, Any]:
+    table: Any = torch.export.default_decompositions()
+    more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED if hasattr(torch.ops.aten, name)]
+    return {**torch._decomp.get_decompositions(more), **table.materialize()}
+
+
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """Break up only the ops that have no rule."""
-    table: Any = torch.export.default_decompositions()
-    for op in [op for op in table.keys() if str(op) in RULES]:  # noqa: SIM118
-        table.pop(op)
+    plugins.load()
+    # An op of the user's that is made of other ops may have been defined since the table was.
+    own: Any = torch.export.default_decompositions() if _has_own_ops(program) else {}
+    table = {op: parts for op, parts in (_decompositions() | dict(own.items())).items() if str(op) not in RULES}
     try:
         with tracing():
+            _detach_without_grad(program.graph_module)
             decomposed: ExportedProgram = program.run_decompositions(table)
-            return decomposed
     except Exception as error:
         raise ExportError(f"PyTorch could not decompose the model: {summary(error)}") from error
+    with tracing():
+        remove_layout(decomposed.graph_module)
+    return decomposed
+
+
+def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
+    return [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+
+
+def _has_own_ops(program: ExportedProgram) -> bool:
+    targets = (node.target for inner in _graphs(program.graph_module) for node in inner.graph.nodes)
+    return any(isinstance(op, torch._ops.OpOverload) and op.namespace != "aten" for op in targets)
+
+
+def _detach_without_grad(module: fx.GraphModule) -> None:
+    """Decomposing dissolves a `torch.no_grad()` region, and a gradient would then pass through it."""
+    for outer in _graphs(module):
+        for region in outer.graph.nodes:
+            if region.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not region.args[0]:
+                inner = getattr(outer, region.args[1].target)
+                output = inner.graph.output_node()
+                for result in output.all_input_nodes:
+                    if isinstance(result.meta.get("val"), torch.Tensor):
+                        with inner.graph.inserting_before(output):
+                            detached = inner.graph.call_function(torch.ops.aten.detach.default, (result,))
+                        detached.meta = dict(result.meta)
+                        output.replace_input_with(result, detached)
+                inner.recompile()

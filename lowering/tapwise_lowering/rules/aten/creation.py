@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import DTYPES, FLOAT32, DType, accumulator, is_float, result_type
@@ -20,7 +21,7 @@ def full(size: Sequence[Size], value: Any, *, dtype: DType | None = None) -> Arr
     return jnp.broadcast_to(cast(value, result_type(value) if dtype is None else dtype), size)
 
 
-@aten("full_like", "fill.Scalar")
+@aten("full_like", "fill.Scalar", "fill.Tensor")
 def full_like(x: Array, value: Any, *, dtype: DType | None = None) -> Array:
     return full(x.shape, value, dtype=x.dtype if dtype is None else dtype)
 
@@ -28,6 +29,21 @@ def full_like(x: Array, value: Any, *, dtype: DType | None = None) -> Array:
 @aten("empty.memory_format", "empty_strided", "empty_permuted")
 def empty(size: Sequence[Size], *_: Any, dtype: DType = FLOAT32) -> Array:
     return jnp.zeros(size, dtype)
+
+
+@aten("new_empty_strided")
+def new_empty(x: Array, size: Sequence[Size], _: Sequence[Size], *, dtype: DType | None = None) -> Array:
+    return jnp.zeros(size, x.dtype if dtype is None else dtype)
+
+
+@aten("tril_indices")
+def tril_indices(rows: int, columns: int, offset: int = 0, *, dtype: DType = DTYPES["int64"]) -> Array:
+    return jnp.asarray(np.stack(np.tril_indices(int(rows), offset, int(columns))), dtype)
+
+
+@aten("triu_indices")
+def triu_indices(rows: int, columns: int, offset: int = 0, *, dtype: DType = DTYPES["int64"]) -> Array:
+    return jnp.asarray(np.stack(np.triu_indices(int(rows), offset, int(columns))), dtype)
 
 
 @aten("scalar_tensor")
@@ -40,7 +56,7 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: DType | None = None) -
     dtype = result_type(start, end, step) if dtype is None else dtype
     span = end - start
     count = -(-span // step) if is_symbolic(span) else math.ceil(span / step)
-    wide = DTYPES["float64" if is_float(dtype) else "int64"]
+    wide = DTYPES["float64" if is_float(result_type(start, step)) or is_float(dtype) else "int64"]
     return (cast(start, wide) + lax.iota(wide, count) * cast(step, wide)).astype(dtype)
 
 
@@ -49,8 +65,51 @@ def rand(size: Sequence[Size], *, dtype: DType = FLOAT32, key: Array) -> Array:
     return jax.random.uniform(key, size, dtype)
 
 
-@aten("bernoulli.p", random=True)
-def bernoulli(x: Array, p: float, *, key: Array) -> Array:
+@aten("randn", random=True)
+def randn(size: Sequence[Size], *, dtype: DType = FLOAT32, key: Array) -> Array:
+    return jax.random.normal(key, size, dtype)
+
+
+@aten("rand_like", random=True)
+def rand_like(x: Array, *, dtype: DType | None = None, key: Array) -> Array:
+    return rand(x.shape, dtype=x.dtype if dtype is None else dtype, key=key)
+
+
+@aten("randn_like", random=True)
+def randn_like(x: Array, *, dtype: DType | None = None, key: Array) -> Array:
+    return randn(x.shape, dtype=x.dtype if dtype is None else dtype, key=key)
+
+
+@aten("uniform", random=True)
+def uniform(x: Array, low: float = 0, high: float = 1, *, key: Array) -> Array:
+    return jax.random.uniform(key, x.shape, x.dtype, low, high)
+
+
+@aten("normal_functional", random=True)
+def normal(x: Array, mean: float = 0, std: float = 1, *, key: Array) -> Array:
+    return randn_like(x, key=key) * std + mean
+
+
+@aten("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor", random=True)
+def normal_around(mean: Any, std: Any = 1, *, key: Array) -> Array:
+    shape = jnp.broadcast_shapes(jnp.shape(mean), jnp.shape(std))
+    drawn: Array = randn(shape, dtype=result_type(mean, std), key=key) * std + mean
+    return lax.stop_gradient(drawn)  # as in PyTorch
+
+
+@aten("randint", "randint.low", random=True)
+def randint(*arguments: Any, dtype: DType = DTYPES["int64"], key: Array) -> Array:
+    low, high, size = (0, *arguments)[-3:]
+    return jax.random.randint(key, size, low, high, jnp.int64).astype(dtype)
+
+
+@aten("randperm", random=True)
+def randperm(count: Size, *, dtype: DType = DTYPES["int64"], key: Array) -> Array:
+    return jax.random.permutation(key, lax.iota(jnp.int64, count)).astype(dtype)
+
+
+@aten("bernoulli.p", "bernoulli.Tensor", random=True)
+def bernoulli(x: Array, p: Any = 0.5, *, key: Array) -> Array:
     return (rand(x.shape, key=key) < p).astype(x.dtype)
 
 

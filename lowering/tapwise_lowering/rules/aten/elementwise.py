@@ -1,4 +1,4 @@
-"""Elementwise ops, with PyTorch's type promotion. Half precision computes in float32."""
+"""Elementwise arithmetic, with PyTorch's type promotion. Half precision computes in float32."""
 
 import math
 from collections.abc import Callable
@@ -6,15 +6,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import FLOAT32, DType, accumulator, result_type
+from tapwise_lowering.kernels.derivatives import magnitude, with_slopes
 from tapwise_lowering.rules.registry import aten
 
 
 def cast(x: Any, dtype: DType) -> Array:
     """A tensor, a number or a size as an array of `dtype`."""
-    return jnp.asarray(x).astype(dtype)
+    array = jnp.asarray(x)
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        array = array != 0 if dtype.kind == "b" else array.real
+    if array.dtype.kind not in "biu" and dtype.kind in "iu" and dtype.itemsize < 4:
+        array = array.astype(np.int32)  # -1.0 is 255 as a byte in PyTorch, and 0 in XLA
+    return array.astype(dtype)
 
 
 def _promoted(function: Callable[..., Array], *operands: Any, to_float: bool = False) -> Array:
@@ -35,10 +42,33 @@ def _relu(x: Array) -> Array:
     return jnp.where(x <= 0, jnp.zeros_like(x), x)  # keeps NaN, and has no gradient at 0
 
 
+def _sign(x: Array) -> Array:
+    return x if x.dtype.kind == "b" else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind in "biu":
+        whole = jnp.power(base, jnp.abs(exponent))
+        return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)
+    return jnp.power(jnp.where((base == 0) & (exponent == 0), 1, base), exponent)  # a slope of 0, not NaN
+
+
+def _over_squares(top: Array, a: Array, b: Array) -> Array:
+    squares = a * a + b * b
+    return jnp.where(squares == 0, 0, top / squares)
+
+
+_TRIGONOMETRY = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "atanh")
 _register(
     {
         **{name: getattr(jnp, name) for name in ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt")},
-        **{name: getattr(jnp, name) for name in ("sin", "cos", "tan", "tanh", "atan", "reciprocal")},
+        **{name: getattr(jnp, name) for name in (*_TRIGONOMETRY, "reciprocal")},
+        "acosh": with_slopes(jnp.acosh, lambda _, x: lax.rsqrt(x * x - 1)),
+        "exp2": lambda x: jnp.power(2, x),  # jnp.exp2 misses whole powers of two
+        "atan2": with_slopes(
+            jnp.atan2, lambda _, a, b: _over_squares(b, a, b), lambda _, a, b: _over_squares(-a, a, b)
+        ),
+        "hypot": with_slopes(jnp.hypot, lambda y, a, _: a / y, lambda y, _, b: b / y),
         "rsqrt": lax.rsqrt,
         "erf": lax.erf,
         "sigmoid": lax.logistic,
@@ -50,25 +80,49 @@ _register(
 _register(
     {
         **{name: getattr(jnp, name) for name in ("floor", "ceil", "round", "trunc", "maximum", "minimum")},
-        "abs": lambda x: jnp.where(x == 0, jnp.zeros_like(x), jnp.abs(x)),
+        **{name: getattr(jnp, name) for name in ("gcd", "lcm")},
+        "fmax": lambda a, b: jnp.where((a >= b) | jnp.isnan(b), a, b),
+        "fmin": lambda a, b: jnp.where((a <= b) | jnp.isnan(b), a, b),
+        "nextafter": with_slopes(jnp.nextafter, lambda _, a, b: a != b, lambda *_: 0),
         "neg": jnp.negative,
+        "sign": _sign,
         "relu": _relu,
         "bitwise_not": jnp.invert,
     },
     "default",
 )
-_register({"div": jnp.divide}, "Tensor", "Scalar", to_float=True)
+_register(
+    {
+        "div": jnp.divide,
+        "copysign": with_slopes(jnp.copysign, lambda y, a, _: jnp.where(a == 0, 0, y / a), lambda *_: 0),
+    },
+    "Tensor",
+    "Scalar",
+    to_float=True,
+)
 _register(
     {
         "mul": jnp.multiply,
         "remainder": jnp.remainder,
+        "fmod": jnp.fmod,
         **{name: getattr(jnp, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
+        "__lshift__": jnp.left_shift,
+        "__rshift__": jnp.right_shift,
     },
     "Tensor",
     "Scalar",
 )
-_register({"pow": jnp.power}, "Tensor_Tensor", "Scalar")
-for _name in ("isnan", "isinf", "logical_not", "logical_and", "logical_or"):
+_register(
+    {name: getattr(jnp, name) for name in ("remainder", "bitwise_and", "bitwise_or", "bitwise_xor")},
+    "Scalar_Tensor",
+)
+_register(
+    {"bitwise_left_shift": jnp.left_shift, "bitwise_right_shift": jnp.right_shift},
+    *("Tensor", "Tensor_Scalar", "Scalar_Tensor"),
+)
+_register({"pow": _power}, "Tensor_Tensor", "Scalar")
+_register({"ldexp": lambda a, b: a * jnp.power(2, b)}, "Tensor", to_float=True)
+for _name in ("isnan", "isinf", "signbit", "logical_not", "logical_and", "logical_or", "logical_xor"):
     aten(_name)(getattr(jnp, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     aten(f"{_name}.Tensor", f"{_name}.Scalar")(
@@ -76,33 +130,61 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
             *jnp.broadcast_arrays(cast(a, result_type(a, b)), cast(b, result_type(a, b)))
         )
     )
+aten("abs")(magnitude)
 
 
 @aten("add.Tensor", "add.Scalar")
 def add(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _promoted(lambda a, b: a + (b if alpha == 1 else b * alpha), a, b)
+    return _promoted(lambda a, b: a + (b if _is_one(alpha) else b * cast(alpha, b.dtype)), a, b)
 
 
 @aten("sub.Tensor", "sub.Scalar")
 def sub(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _promoted(lambda a, b: a - (b if alpha == 1 else b * alpha), a, b)
+    return _promoted(lambda a, b: a - (b if _is_one(alpha) else b * cast(alpha, b.dtype)), a, b)
+
+
+def _is_one(number: Any) -> bool:
+    return isinstance(number, int | float) and number == 1
 
 
 @aten("div.Tensor_mode", "div.Scalar_mode")
-def div(a: Any, b: Any, *, rounding_mode: str | None) -> Array:
+def div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Array:
     def truncated(a: Array, b: Array) -> Array:
         quotient = lax.div(*jnp.broadcast_arrays(a, b))
         return jnp.trunc(quotient)
 
-    function: Any = {None: jnp.divide, "floor": jnp.floor_divide, "trunc": truncated}[rounding_mode]
+    def floored(a: Array, b: Array) -> Array:
+        if a.dtype.kind in "iu":
+            return a // b
+        return lax.stop_gradient(jnp.where(b == 0, a / b, a // b))
+
+    function: Any = {None: jnp.divide, "floor": floored, "trunc": truncated}[rounding_mode]
     return _promoted(function, a, b, to_float=rounding_mode is None)
 
 
 @aten("pow.Tensor_Scalar")
 def power(x: Array, exponent: float) -> Array:
-    if exponent in (2, 3):
-        return _promoted(lambda x, _: lax.integer_pow(x, int(exponent)), x, exponent)
-    return _promoted(jnp.power, x, exponent)
+    if isinstance(exponent, int | float):
+        if exponent in (2, 3):
+            return _promoted(lambda x, _: lax.integer_pow(x, int(exponent)), x, exponent)
+        if abs(exponent) == 0.5:
+            return _promoted(lambda x, _: lax.sqrt(x) if exponent > 0 else lax.rsqrt(x), x, exponent)
+    return _promoted(_power, x, exponent)
+
+
+@aten("round.decimals")
+def round_to(x: Array, *, decimals: int) -> Array:
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return _promoted(lambda x: jnp.round(x / scale) * scale, x)
+    return _promoted(lambda x: jnp.round(x * scale) / scale, x)
+
+
+@aten("frexp.Tensor")
+def frexp(x: Array) -> tuple[Array, Array]:
+    exponent = jnp.frexp(lax.stop_gradient(x))[1]
+    mantissa = with_slopes(lambda x: jnp.frexp(x)[0], lambda _, x: jnp.power(2.0, -jnp.frexp(x)[1]))
+    return mantissa(x), exponent
 
 
 @aten("where.self")
@@ -114,9 +196,12 @@ def where(condition: Array, a: Any, b: Any) -> Array:
 @aten("clamp", "clamp.Tensor")
 def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
     # Selections, since PyTorch passes the whole gradient at a bound and jnp.clip passes half.
-    if low is not None:
-        x = _promoted(lambda x, low: jnp.where(x < low, low, x), x, low)
-    return x if high is None else _promoted(lambda x, high: jnp.where(x > high, high, x), x, high)
+    x = cast(x, result_type(*(operand for operand in (x, low, high) if operand is not None)))
+    for bound, passes in ((low, jnp.less), (high, jnp.greater)):
+        if bound is not None:
+            bound = cast(bound, x.dtype)
+            x = jnp.where(passes(x, bound) | jnp.isnan(bound), bound, x)
+    return x
 
 
 @aten("hardtanh")
@@ -146,9 +231,16 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
 
 @aten("_to_copy")
 def to_copy(x: Array, *, dtype: DType | None = None) -> Array:
-    return x if dtype is None else x.astype(dtype)
+    return x if dtype is None else cast(x, dtype)
 
 
 @aten("copy")
 def copy(x: Array, source: Array, non_blocking: bool = False) -> Array:
     return jnp.broadcast_to(cast(source, x.dtype), x.shape)
+
+
+@aten("_local_scalar_dense", "item")
+def item(x: Array) -> Array:
+    """A weakly typed scalar, which promotes as a Python number does."""
+    kind: Any = {"b": bool, "i": int, "u": int, "c": complex}.get(x.dtype.kind, float)
+    return lax.convert_element_type(lax.stop_gradient(x).reshape(()), kind)

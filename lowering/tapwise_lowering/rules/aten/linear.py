@@ -7,6 +7,7 @@ from jax import Array, lax
 from tapwise_lowering.dtypes import accumulator
 from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.precision import multiply
+from tapwise_lowering.rules.aten.elementwise import cast
 from tapwise_lowering.rules.registry import aten
 
 
@@ -26,8 +27,29 @@ def mm(a: Array, b: Array) -> Array:
 
 @aten("addmm")
 def addmm(bias: Array, a: Array, b: Array, *, beta: float = 1, alpha: float = 1) -> Array:
-    y = _product(a, b) * alpha
-    return (y + bias.astype(y.dtype) * beta if beta else y).astype(a.dtype)
+    y = _product(a, b)
+    y = y if alpha == 1 else y * cast(alpha, y.dtype)
+    return (y + bias.astype(y.dtype) * cast(beta, y.dtype) if beta else y).astype(a.dtype)
+
+
+@aten("addmv")
+def addmv(bias: Array, a: Array, b: Array, *, beta: float = 1, alpha: float = 1) -> Array:
+    return addmm(bias, a, b, beta=beta, alpha=alpha)
+
+
+@aten("addbmm")
+def addbmm(bias: Array, a: Array, b: Array, *, beta: float = 1, alpha: float = 1) -> Array:
+    inner = a.shape[0] * a.shape[2]
+    a, b = a.swapaxes(0, 1).reshape(a.shape[1], inner), b.reshape(inner, b.shape[2])
+    return addmm(bias, a, b, beta=beta, alpha=alpha)
+
+
+@aten("bilinear")
+def bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Array:
+    outputs, left, right = weight.shape
+    half = _product(b, weight.reshape(outputs * left, right).T).reshape(*b.shape[:-1], outputs, left)
+    y = (half * a[..., None, :]).sum(-1)
+    return (y if bias is None else y + bias).astype(a.dtype)
 
 
 @aten("linear")

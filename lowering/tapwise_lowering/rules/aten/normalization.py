@@ -92,3 +92,11 @@ def batch_norm_updating(
         for old, new in ((old_mean, mean), (old_var, variance * count / (count - 1)))
     )
     return y, mean, lax.rsqrt(variance + eps), *updated
+
+
+@aten("_batch_norm_with_update_functional")
+def batch_norm_with_update(
+    x: Array, weight: Maybe, bias: Maybe, old_mean: Array, old_var: Array, momentum: float, eps: float
+) -> tuple[Array, ...]:
+    *results, mean, variance = batch_norm_updating(x, weight, bias, old_mean, old_var, True, momentum, eps)
+    return *results, jnp.zeros(0, jnp.uint8), mean, variance  # the empty one is cuDNN's workspace

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import result_type
 from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.rules.aten.indexing import rows_of
 from tapwise_lowering.rules.registry import aten
 from tapwise_lowering.sizes import is_symbolic
 from tapwise_lowering.taps.algebra import Size
@@ -17,14 +18,14 @@ from tapwise_lowering.taps.algebra import Size
 _OPEN_END = 2**62
 """PyTorch writes a missing end of a slice as the largest int64."""
 
-aten("clone", "alias", "lift_fresh_copy")(lambda x: x)
+aten("clone", "alias", "lift_fresh_copy", "lift_fresh")(lambda x: x)
 aten("detach")(lax.stop_gradient)
 aten("sym_size.int")(lambda x, dim: x.shape[dim])
 aten("sym_numel")(lambda x: math.prod(x.shape))
-aten("view", "_unsafe_view")(jnp.reshape)
-aten("permute")(jnp.transpose)
+aten("view", "_unsafe_view", "view_copy")(jnp.reshape)
+aten("permute", "permute_copy")(jnp.transpose)
 aten("unsqueeze")(jnp.expand_dims)
-aten("flip")(jnp.flip)
+aten("flip")(lambda x, dims: jnp.flip(x, dims) if x.ndim else x)
 aten("repeat")(jnp.tile)
 
 
@@ -76,8 +77,21 @@ def slice_scatter(
     return x.at[(*[slice(None)] * (dim % x.ndim), slice(first, stop, step))].set(source.astype(x.dtype))
 
 
+@aten("narrow_copy")
+def narrow(x: Array, dim: int, start: Size, length: Size) -> Array:
+    first = start if start >= 0 else start + x.shape[dim]
+    return slice_(x, dim, first, first + length)
+
+
+@aten("unbind_copy.int")
+def unbind(x: Array, dim: int = 0) -> tuple[Array, ...]:
+    return jnp.unstack(x, axis=dim)
+
+
 @aten("select.int")
 def select(x: Array, dim: int, index: Size) -> Array:
+    if isinstance(index, jax.Array):  # from `item()`
+        return jnp.take(x, index, dim, mode="fill")
     first = index if index >= 0 else index + x.shape[dim]
     return slice_(x, dim, first, first + 1).squeeze(dim)
 
@@ -98,24 +112,18 @@ def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int = 0) -> list[Arra
 
 @aten("index_select")
 def index_select(x: Array, dim: int, index: Array) -> Array:
-    return jnp.take(x, index.reshape(-1), dim, mode="fill")
+    rows = jnp.take(jnp.atleast_1d(x), index.reshape(-1), dim, mode="fill")
+    return rows if x.ndim else rows.reshape(())
 
 
 @aten("embedding")
 def embedding(
     weight: Array, indices: Array, padding_idx: int = -1, by_frequency: bool = False, *_: bool
 ) -> Array:
-    if by_frequency:
-        raise UnsupportedError("embedding: scale_grad_by_freq is not supported")
-    rows = weight.at[indices].get(mode="fill", wrap_negative_indices=False)
-    return (
-        rows
-        if padding_idx < 0
-        else jnp.where((indices == padding_idx)[..., None], lax.stop_gradient(rows), rows)
-    )
+    return rows_of(weight, indices, padding_idx, by_frequency)
 
 
-@aten("index.Tensor")
+@aten("index.Tensor", "_unsafe_index.Tensor")
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     if any(i is not None and i.dtype.kind == "b" for i in indices):
         raise UnsupportedError("index: a boolean mask gives a shape that depends on the data")

@@ -1,0 +1,156 @@
+"""The nodes of PyTorch's graphs as ours, each with its module and source line."""
+
+import operator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from tapwise_export.sources.pytorch import size_text
+from tapwise_export.sources.pytorch.flat import PREFIX
+from tapwise_lowering.dtypes import DType, node_dtype_named
+from tapwise_lowering.errors import InputError, UnsupportedError
+from tapwise_lowering.graph import Block, Node, Ref
+from tapwise_lowering.interpreter import listing
+from tapwise_lowering.sizes import SIZE_OPS
+
+aten = torch.ops.aten
+_PLACEMENT = {"device", "layout", "memory_format", "pin_memory", "non_blocking", "generator"}
+"""Arguments that say where a tensor lives or comes from, and not what it holds."""
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+_OWN_FOLDER = str(Path(__file__).parent)
+_FRAME = re.compile(r'File "(.+)", line (\d+).*\n\s*(.*)')
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def calls(graph: fx.Graph, live: set[fx.Node]) -> list[fx.Node]:
+    return [node for node in graph.nodes if node in live and node.op == "call_function"]
+
+
+def _inner_graph(node: fx.Node) -> fx.Graph:
+    graph: fx.Graph = operator.attrgetter(str(node.target))(node.graph.owning_module).graph
+    return graph
+
+
+def _inner_calls(graph: fx.Graph) -> list[fx.Node]:
+    return calls(graph, ancestors(graph.output_node().all_input_nodes))
+
+
+def with_inner(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
+    """The nodes, and those of their branches and loops."""
+    for node in nodes:
+        yield node
+        for operand in node.all_input_nodes:
+            if operand.op == "get_attr":
+                yield from with_inner(_inner_calls(_inner_graph(operand)))
+
+
+def draws(node: fx.Node) -> bool:
+    if node.target is aten.scaled_dot_product_attention.default:
+        return len(node.args) > 4 and bool(node.args[4])
+    if node.target is aten.native_dropout.default:
+        return node.args[2] is not False
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def refuse_data_dependent_shapes(nodes: Sequence[fx.Node]) -> None:
+    """Names the nodes at which such a shape begins."""
+
+    def depends(node: fx.Node) -> bool:
+        tensors = [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+        return any(free_unbacked_symbols(size) for x in tensors for size in x.shape if not isinstance(size, int))
+
+    if first := [n for n in with_inner(nodes) if depends(n) and not any(map(depends, n.all_input_nodes))]:
+        raise UnsupportedError(
+            "XLA needs every shape before it runs, and here a shape depends on the data "
+            f"(torch.where and masks keep shapes fixed):{listing(map(located, first))}"
+        )
+
+
+def _op_name(target: Any) -> str:
+    if target is operator.getitem:
+        return "getitem"
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    name = size_text.FUNCTIONS.get(target.__name__, target.__name__)
+    return f"size.{name}" if name in SIZE_OPS else target.__name__
+
+
+def _dtype(dtype: torch.dtype) -> DType:
+    return node_dtype_named(str(dtype).removeprefix("torch."))
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, fx.Node):
+        return _block(_inner_graph(value)) if value.op == "get_attr" else Ref(value.name)
+    if isinstance(value, list | tuple):
+        return tuple(map(_argument, value))
+    if isinstance(value, torch.device | torch.layout | torch.memory_format):
+        return str(value)
+    return _dtype(value) if isinstance(value, torch.dtype) else value
+
+
+def _block(graph: fx.Graph) -> Block:
+    parameters = tuple(node.name for node in graph.find_nodes(op="placeholder"))
+    results = pytree.tree_leaves(graph.output_node().args[0])
+    return Block(parameters, tuple(map(converted, _inner_calls(graph))), _argument(results))
+
+
+def located(node: fx.Node) -> Node:
+    """Only what the node is and where it comes from."""
+    module, source = "", ""
+    if stack := list((node.meta.get("nn_module_stack") or {}).values()):
+        path, kind = stack[-1]
+        module = f"{(path + '.').removeprefix(PREFIX)[:-1]} ({str(kind).rsplit('.', 1)[-1]})".strip()
+    frames = [f for f in _FRAME.findall(node.meta.get("stack_trace") or "") if not f[0].startswith(_OWN_FOLDER)]
+    if own := [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames:
+        source = f"{Path(own[-1][0]).name}:{own[-1][1]}: {own[-1][2].strip()}"
+    module = module.strip("()") if module.startswith("(") else module
+    return Node(node.name, _op_name(node.target), (), module=module, source=source)
+
+
+def converted(node: fx.Node) -> Node:
+    place, value = located(node), node.meta.get("val")
+    args, kwargs = _in_schema_order(node)
+    try:
+        return Node(
+            node.name,
+            place.op,
+            _argument(args),
+            {key: _argument(v) for key, v in kwargs.items() if v is not None},
+            _dtype(value.dtype) if isinstance(value, torch.Tensor) else None,
+            place.module,
+            place.source,
+        )
+    except InputError as error:
+        raise UnsupportedError(f"{error} ({place.op} {place.origin()})") from None
+
+
+def _in_schema_order(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+    """ATen's rules know their own defaults. An op of the user's gets every argument."""
+    args, kwargs = list(node.args), dict(node.kwargs)
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return args, kwargs
+    if node.target.namespace == "aten":
+        return args, {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
+    for argument in node.target._schema.arguments[len(args) :]:
+        if argument.kwarg_only:
+            kwargs.setdefault(argument.name, argument.default_value)
+        else:
+            args.append(kwargs.pop(argument.name, argument.default_value))
+    return args, kwargs

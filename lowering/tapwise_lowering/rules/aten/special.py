@@ -1,0 +1,77 @@
+"""The gamma, error and Bessel functions, and their kin."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from tapwise_lowering.kernels.derivatives import with_slopes
+from tapwise_lowering.rules.aten.elementwise import _promoted, _register
+from tapwise_lowering.rules.registry import aten
+
+_ASYMPTOTIC_FROM = {4: 9.0, 8: 26.0}
+"""Bytes of a float → where erfc(x) is about to underflow."""
+
+
+def _erfcx(x: Array) -> Array:
+    term = series = jnp.ones_like(x)
+    for n in range(1, 8):
+        term *= (0.5 - n) / (x * x)
+        series += term
+    far = series / (x * math.sqrt(math.pi))
+    return jnp.where(x < _ASYMPTOTIC_FROM[x.dtype.itemsize], jnp.exp(x * x) * lax.erfc(x), far)
+
+
+def _log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return jnp.where(x < -1, jnp.log(_erfcx(-t) / 2) - t * t, jnp.log1p(-lax.erfc(t) / 2))
+
+
+def _polygamma(order: int, x: Array) -> Array:
+    def value(x: Array) -> Array:
+        if order == 0:
+            return jnp.where(x == 0, jnp.copysign(math.inf, -x), lax.digamma(x))
+        if order > 1:
+            return (-1.0) ** (order + 1) * math.factorial(order) * lax.zeta(jnp.full_like(x, order + 1), x)
+        mirrored = lax.zeta(jnp.full_like(x, 2), jnp.where(x < 0.5, 1 - x, x))
+        return jnp.where(x < 0.5, jnp.square(math.pi / jnp.sin(math.pi * x)) - mirrored, mirrored)
+
+    return with_slopes(value, lambda _, x: _polygamma(order + 1, x))(x)
+
+
+def _zeta(a: Array, b: Array) -> Array:
+    return lax.zeta(*jnp.broadcast_arrays(a, b))
+
+
+_register(
+    {
+        "erfc": lax.erfc,
+        "erfinv": lax.erf_inv,
+        "special_erfcx": with_slopes(_erfcx, lambda y, x: 2 * x * y - 2 / math.sqrt(math.pi)),
+        "special_log_ndtr": with_slopes(
+            _log_ndtr, lambda _, x: math.sqrt(2 / math.pi) / _erfcx(-x * math.sqrt(0.5))
+        ),
+        "special_ndtri": with_slopes(special.ndtri, lambda y, _: math.sqrt(2 * math.pi) * jnp.exp(y * y / 2)),
+        "lgamma": with_slopes(lax.lgamma, lambda _, x: _polygamma(0, x)),
+        "digamma": lambda x: _polygamma(0, x),
+        "igamma": special.gammainc,
+        "igammac": special.gammaincc,
+        # PyTorch has no slope in the exponent. NaN says so, where 0 would pass for an answer.
+        "special_zeta": with_slopes(_zeta, lambda *_: math.nan, lambda _, a, b: -a * _zeta(a + 1, b)),
+        "i0": with_slopes(special.i0, lambda _, x: special.i1(x)),
+        "special_i1": special.i1,
+        "special_i0e": special.i0e,
+        "special_i1e": special.i1e,
+        "special_modified_bessel_i0": special.i0,
+        "special_modified_bessel_i1": special.i1,
+        "special_spherical_bessel_j0": lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi)),
+    },
+    "default",
+    to_float=True,
+)
+
+
+@aten("polygamma")
+def polygamma(order: int, x: Array) -> Array:
+    return _promoted(lambda x: _polygamma(order, x), x, to_float=True)

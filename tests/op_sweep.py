@@ -1,0 +1,222 @@
+"""Takes the samples of op_db entries through capture and XLA, forward and gradient.
+
+Many samples share one capture and one compile. To run entries and keep a log that a later run resumes:
+
+    python -m tests.op_sweep LOG [--samples N] [--dtype int64] [--again] [ENTRY ...]
+"""
+
+import argparse
+import gc
+import json
+import random
+import re
+import time
+import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from tapwise_export.comparison import TOLERANCES, relative_error
+from tapwise_export.sources.pytorch.source import from_model
+from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.errors import TapwiseError
+from tapwise_lowering.interpreter import interpret
+from tests.op_db import database
+from tests.support import exact_transpose, noise, to_numpy
+
+SAMPLES_A_CAPTURE = 32
+QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
+@dataclass
+class Outcome:
+    samples: int = 0
+    passed: int = 0
+    differentiated: int = 0
+    refused: list[str] = field(default_factory=list)
+    """A TapwiseError for each sample that got one."""
+    wrong: list[str] = field(default_factory=list)
+
+
+class Sample(torch.nn.Module):
+    """One call of an op, as a function of the tensors among its arguments."""
+
+    def __init__(self, info, sample, outcome):
+        super().__init__()
+        leaves, tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+        slots = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        # Not attributes, which torch.export would search for tensors.
+        self.case = SimpleNamespace(info=info, sample=sample, leaves=leaves, tree=tree, slots=slots, outcome=outcome)
+
+    def tensors(self):
+        return [self.case.leaves[slot] for slot in self.case.slots]
+
+    def forward(self, *tensors):
+        given = dict(zip(self.case.slots, tensors, strict=True))
+        leaves = [given.get(n, leaf) for n, leaf in enumerate(self.case.leaves)]
+        first, args, kwargs = pytree.tree_unflatten(leaves, self.case.tree)
+        results = [y for y in pytree.tree_leaves(self.case.info.op(first, *args, **kwargs)) if y is not None]
+        # As pairs of floats, since a bundle differentiates only those.
+        return [
+            torch.view_as_real(y.resolve_conj()) if isinstance(y, torch.Tensor) and y.is_complex() else y
+            for y in results
+        ]
+
+    def reference(self):
+        """PyTorch's outputs, a gradient for each that has one, and the inputs' gradients from those."""
+        leaves = [t.detach().clone(memory_format=torch.contiguous_format) for t in self.tensors()]
+        varied = {
+            n: leaves[n].requires_grad_()
+            for n, t in enumerate(self.tensors())
+            if t.requires_grad and t.is_floating_point()
+        }
+        outputs = self(*(leaf.clone() for leaf in leaves))
+        incoming = {
+            n: torch.from_numpy(np.array(noise(*y.shape, seed=n))).to(y.dtype)
+            for n, y in enumerate(outputs)
+            if y.requires_grad
+        }
+        grads = {}
+        if incoming and varied:
+            reached = [outputs[n] for n in incoming]
+            found = torch.autograd.grad(reached, [*varied.values()], [*incoming.values()], materialize_grads=True)
+            grads = {n: to_numpy(grad.to_dense()) for n, grad in zip(varied, found, strict=True)}
+        return [to_numpy(y) for y in outputs], {n: to_numpy(g) for n, g in incoming.items() if grads}, grads
+
+    def __str__(self):
+        return re.sub(r"\s+", " ", self.case.sample.summary())[:300]
+
+
+class Batch(torch.nn.Module):
+    def __init__(self, samples):
+        super().__init__()
+        self.samples = torch.nn.ModuleList(samples)
+        self.progress = SimpleNamespace(running=None)
+
+    def forward(self, anchor, tensors):
+        outputs = {"anchor": anchor + 1}  # an export needs a tensor in and out, and `eye` takes none
+        for n, (sample, own) in enumerate(zip(self.samples, tensors, strict=True)):
+            self.progress.running = n
+            outputs[f"sample{n}"] = sample(*own)
+        self.progress.running = None
+        return outputs
+
+
+def run_entries(names, limit=None, dtype=torch.float32):
+    """Yields each name and its outcome. `limit` takes that many of an entry's samples, by a seed."""
+    waiting, outcomes = [], {}
+    for number, name in enumerate(names, 1):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = _samples(name, limit, dtype)
+            outcomes[name] = Outcome(len(found))
+            waiting += [Sample(database()[name], sample, outcomes[name]) for sample in found]
+            if len(waiting) < SAMPLES_A_CAPTURE and number < len(names):
+                continue
+            captures = max(1, len(waiting) // SAMPLES_A_CAPTURE)
+            for part in np.array_split(range(len(waiting)), captures):
+                _run([waiting[n] for n in part])
+        yield from outcomes.items()
+        waiting, outcomes = [], {}
+
+
+def _samples(name, limit, dtype):
+    info = database()[name]
+    torch.manual_seed(0)
+    found = list(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd and dtype.is_floating_point))
+    return found if limit is None or len(found) <= limit else random.Random(name).sample(found, limit)
+
+
+def _run(samples):
+    """An error drops only the samples that it is about, so that the others are still compared."""
+    pending = [samples] if samples else []
+    while pending:
+        batch = Batch(samples := pending.pop())
+        try:
+            _compare(batch)
+        except Exception as error:
+            text = f"{error} {getattr(error, '__notes__', '')}"
+            named = {int(n) for n in re.findall(r"(?:in samples\.|output 'sample)(\d+)", text)}
+            named = named or ({batch.progress.running} - {None}) or ({0} if len(samples) == 1 else set())
+            for outcome in (samples[n].case.outcome for n in named):
+                (outcome.refused if isinstance(error, TapwiseError) else outcome.wrong).append(text[:400])
+            rest = [sample for n, sample in enumerate(samples) if n not in named]
+            middle = 0 if named else len(rest) // 2
+            pending += [part for part in (rest[:middle], rest[middle:]) if part]
+
+
+def _compare(batch):
+    tensors = [[t.detach() for t in sample.tensors()] for sample in batch.samples]
+    source = from_model(batch, (torch.zeros(1), tensors), None, None)
+    capture = source.capture()
+    references = []
+    for batch.progress.running, sample in enumerate(batch.samples):
+        references.append(sample.reference())
+    batch.progress.running = None
+    incoming = {f"sample{n}_{k}": g for n, (_, grads, _) in enumerate(references) for k, g in grads.items()}
+    wrt = [f"tensors_{n}_{k}" for n, (_, _, grads) in enumerate(references) for k in grads]
+
+    def both(weights, inputs, incoming):
+        def forward(varied):
+            results = interpret(capture.graph, weights, [(inputs | varied)[name] for name in source.sample])
+            outputs = {spec.name: y for spec, y in zip(capture.graph.outputs, results.outputs, strict=True)}
+            return {name: outputs[name] for name in incoming}, outputs
+
+        _, pull_back, outputs = jax.vjp(forward, {name: inputs[name] for name in wrt}, has_aux=True)
+        return outputs, pull_back(incoming)[0]
+
+    with full_width():
+        outputs, grads = jax.jit(both, compiler_options=QUICK_COMPILE)(capture.weights, source.sample, incoming)
+    for n, (sample, (expected, cotangents, expected_grads)) in enumerate(zip(batch.samples, references, strict=True)):
+        faults = [f"output {k} {f}" for k, y in enumerate(expected) if (f := _fault(outputs[f"sample{n}_{k}"], y))]
+        for k, grad in expected_grads.items():
+            fault = _fault(grads[f"tensors_{n}_{k}"], grad)
+            if fault and re.search("interpolate|upsample", sample.case.info.name):
+                # For a few scales, PyTorch's backward is not the transpose of its own forward.
+                grad = exact_transpose(lambda x, s=sample: s(x)[0], to_numpy(tensors[n][0]), cotangents[0])
+                fault = _fault(grads[f"tensors_{n}_{k}"], grad)
+            faults += [f"gradient {k} {fault}"] if fault else []
+        outcome = sample.case.outcome
+        outcome.wrong += [f"{'; '.join(faults)}: {sample}"] if faults else []
+        outcome.passed += not faults
+        outcome.differentiated += bool(expected_grads)
+
+
+def _fault(actual, expected):
+    actual = np.asarray(actual)
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
+    error = relative_error(actual, expected)
+    if error > TOLERANCES.get(expected.dtype.name, 0):
+        differs = ~np.isclose(actual, expected, 1e-4, 1e-4, equal_nan=True)
+        return f"is off by {error:.1e}: {actual[differs][:3]}, not {expected[differs][:3]}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", type=Path)
+    parser.add_argument("entries", nargs="*")
+    parser.add_argument("--again", action="store_true", help="also those that the log has")
+    parser.add_argument("--samples", type=int)
+    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
+    options = parser.parse_intermixed_args()
+    lines = options.log.read_text().splitlines() if options.log.exists() else []
+    done = {json.loads(line)["entry"] for line in lines}
+    names = [name for name in options.entries or database() if name not in done or options.again]
+    names = [name for name in names if options.dtype in database()[name].supported_dtypes("cpu")]
+    gc.freeze()  # op_db is a million objects, and tracing starts many collections
+    started = time.process_time()
+    for name, outcome in run_entries(names, options.samples, options.dtype):
+        seconds, started = time.process_time() - started, time.process_time()
+        with options.log.open("a") as log:
+            print(json.dumps({"entry": name, "seconds": round(seconds, 2), **asdict(outcome)}), file=log)
+
+
+if __name__ == "__main__":
+    main()
