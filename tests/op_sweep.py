@@ -2,7 +2,7 @@
 
 Many samples share one capture and one compile. To run entries and keep a log that a later run resumes:
 
-    python -m tests.op_sweep LOG [--samples N] [--dtype int64] [--again] [ENTRY ...]
+    python -m tests.op_sweep LOG [--samples N] [--kind int64|edges|promotion] [--again] [ENTRY ...]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import re
 import time
 import warnings
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,11 +27,15 @@ from tapwise_export.sources.pytorch.source import from_model
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.errors import TapwiseError
 from tapwise_lowering.interpreter import interpret
-from tests.op_db import database
-from tests.support import exact_transpose, noise, to_numpy
+from tests.op_db import KINDS, database, has
+from tests.support import exact_transpose, to_numpy
 
 SAMPLES_A_CAPTURE = 32
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+FAULTY_AUTOGRAD = ("nn.functional.interpolate", "nn.functional.upsample_nearest", "as_strided_scatter")
+"""Linear ops whose backward in PyTorch is not always the transpose of its forward. That transpose decides."""
+ROUNDING_AUTOGRAD = ("logcumsumexp",)
+"""Ops whose float32 backward in PyTorch misses the tolerance against its float64 one, which decides."""
 
 
 @dataclass
@@ -67,9 +72,14 @@ class Sample(torch.nn.Module):
             for y in results
         ]
 
-    def reference(self):
+    def of_one(self, number, x):
+        """The first output, with every other tensor zero."""
+        return self(*(x if n == number else torch.zeros_like(t) for n, t in enumerate(self.tensors())))[0]
+
+    def reference(self, wide=False):
         """PyTorch's outputs, a gradient for each that has one, and the inputs' gradients from those."""
         leaves = [t.detach().clone(memory_format=torch.contiguous_format) for t in self.tensors()]
+        leaves = [t.double() if wide and t.is_floating_point() else t for t in leaves]
         varied = {
             n: leaves[n].requires_grad_()
             for n, t in enumerate(self.tensors())
@@ -77,7 +87,7 @@ class Sample(torch.nn.Module):
         }
         outputs = self(*(leaf.clone() for leaf in leaves))
         incoming = {
-            n: torch.from_numpy(np.array(noise(*y.shape, seed=n))).to(y.dtype)
+            n: torch.randn(y.shape, generator=torch.Generator().manual_seed(n)).to(y.dtype)
             for n, y in enumerate(outputs)
             if y.requires_grad
         }
@@ -85,8 +95,20 @@ class Sample(torch.nn.Module):
         if incoming and varied:
             reached = [outputs[n] for n in incoming]
             found = torch.autograd.grad(reached, [*varied.values()], [*incoming.values()], materialize_grads=True)
-            grads = {n: to_numpy(grad.to_dense()) for n, grad in zip(varied, found, strict=True)}
+            grads = {n: to_numpy(grad.to_dense().clone()) for n, grad in zip(varied, found, strict=True)}
         return [to_numpy(y) for y in outputs], {n: to_numpy(g) for n, g in incoming.items() if grads}, grads
+
+    def fault(self, actual, expected, defined=None):
+        """Edges are compared each on its own scale, and their gradients only where PyTorch has numbers."""
+        if self.case.sample.name != "edges" or actual.shape != expected.shape or expected.dtype.kind != "f":
+            return _fault(actual, expected)
+        wrong = ~np.isclose(actual, expected, 1e-4, 1e-5, equal_nan=True)
+        if defined is not None:
+            wrong &= np.isfinite(expected) & (defined if defined.shape == wrong.shape else True)
+        if not wrong.any():
+            return None
+        places = [to_numpy(t)[wrong][:4] for t in self.tensors() if t.shape == wrong.shape]
+        return f"at {places} is {np.asarray(actual)[wrong][:4]}, not {expected[wrong][:4]}"
 
     def __str__(self):
         return re.sub(r"\s+", " ", self.case.sample.summary())[:300]
@@ -107,13 +129,13 @@ class Batch(torch.nn.Module):
         return outputs
 
 
-def run_entries(names, limit=None, dtype=torch.float32):
+def run_entries(names, limit=None, kind="float32"):
     """Yields each name and its outcome. `limit` takes that many of an entry's samples, by a seed."""
     waiting, outcomes = [], {}
     for number, name in enumerate(names, 1):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = _samples(name, limit, dtype)
+            found = _samples(name, limit, kind)
             outcomes[name] = Outcome(len(found))
             waiting += [Sample(database()[name], sample, outcomes[name]) for sample in found]
             if len(waiting) < SAMPLES_A_CAPTURE and number < len(names):
@@ -125,10 +147,9 @@ def run_entries(names, limit=None, dtype=torch.float32):
         waiting, outcomes = [], {}
 
 
-def _samples(name, limit, dtype):
-    info = database()[name]
+def _samples(name, limit, kind):
     torch.manual_seed(0)
-    found = list(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd and dtype.is_floating_point))
+    found = list(KINDS[kind](database()[name]))
     return found if limit is None or len(found) <= limit else random.Random(name).sample(found, limit)
 
 
@@ -173,13 +194,14 @@ def _compare(batch):
     with full_width():
         outputs, grads = jax.jit(both, compiler_options=QUICK_COMPILE)(capture.weights, source.sample, incoming)
     for n, (sample, (expected, cotangents, expected_grads)) in enumerate(zip(batch.samples, references, strict=True)):
-        faults = [f"output {k} {f}" for k, y in enumerate(expected) if (f := _fault(outputs[f"sample{n}_{k}"], y))]
+        faults = [f"output {k} {f}" for k, y in enumerate(expected) if (f := sample.fault(outputs[f"sample{n}_{k}"], y))]
         for k, grad in expected_grads.items():
-            fault = _fault(grads[f"tensors_{n}_{k}"], grad)
-            if fault and re.search("interpolate|upsample", sample.case.info.name):
-                # For a few scales, PyTorch's backward is not the transpose of its own forward.
-                grad = exact_transpose(lambda x, s=sample: s(x)[0], to_numpy(tensors[n][0]), cotangents[0])
+            fault = sample.fault(grads[f"tensors_{n}_{k}"], grad, defined=np.isfinite(expected[0]))
+            if fault and sample.case.info.name in FAULTY_AUTOGRAD:
+                grad = exact_transpose(partial(sample.of_one, k), to_numpy(tensors[n][k]), cotangents[0])
                 fault = _fault(grads[f"tensors_{n}_{k}"], grad)
+            if fault and sample.case.info.name in ROUNDING_AUTOGRAD:
+                fault = _fault(grads[f"tensors_{n}_{k}"], sample.reference(wide=True)[2][k].astype(grad.dtype))
             faults += [f"gradient {k} {fault}"] if fault else []
         outcome = sample.case.outcome
         outcome.wrong += [f"{'; '.join(faults)}: {sample}"] if faults else []
@@ -204,15 +226,15 @@ def main():
     parser.add_argument("entries", nargs="*")
     parser.add_argument("--again", action="store_true", help="also those that the log has")
     parser.add_argument("--samples", type=int)
-    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
+    parser.add_argument("--kind", default="float32")
     options = parser.parse_intermixed_args()
     lines = options.log.read_text().splitlines() if options.log.exists() else []
     done = {json.loads(line)["entry"] for line in lines}
     names = [name for name in options.entries or database() if name not in done or options.again]
-    names = [name for name in names if options.dtype in database()[name].supported_dtypes("cpu")]
+    names = [name for name in names if has(name, options.kind)]
     gc.freeze()  # op_db is a million objects, and tracing starts many collections
     started = time.process_time()
-    for name, outcome in run_entries(names, options.samples, options.dtype):
+    for name, outcome in run_entries(names, options.samples, options.kind):
         seconds, started = time.process_time() - started, time.process_time()
         with options.log.open("a") as log:
             print(json.dumps({"entry": name, "seconds": round(seconds, 2), **asdict(outcome)}), file=log)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tapwise_export.bundle import Bundle
     from tapwise_export.errors import BundleError, ExportError, VerificationError
     from tapwise_lowering.errors import GuardError, InputError, TapwiseError, UnsupportedError
+    from tapwise_lowering.rules.plugins import register_rule
 
 __all__ = [
     "Bundle",
@@ -25,10 +26,12 @@ __all__ = [
     "export",
     "load",
     "ops",
+    "register_rule",
 ]
 
 _HOMES = {
     **dict.fromkeys(("export", "load"), "tapwise.library"),
+    "register_rule": "tapwise_lowering.rules.plugins",
     "Bundle": "tapwise_export.bundle",
     **dict.fromkeys(("BundleError", "ExportError", "VerificationError"), "tapwise_export.errors"),
     **dict.fromkeys(

@@ -15,8 +15,8 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e
 """For a whole model. Integers and booleans must be equal."""
 
 
-def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    """The largest difference over max(1, the largest expected value). NaN and inf must match in place."""
+def relative_error(actual: NDArray[Any], expected: NDArray[Any], floor: float = 1.0) -> float:
+    """The largest difference over max(floor, the largest expected value). NaN and inf must match."""
     if np.array_equal(actual, expected):
         return 0.0
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
@@ -30,7 +30,7 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     difference = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))
     if expected.dtype.kind in "iu":
         difference = max(difference, 1.0)  # float64 cannot tell large int64 apart
-    return difference / max(1.0, float(np.abs(theirs[finite]).max(initial=0)))
+    return difference / max(floor, float(np.abs(theirs[finite]).max(initial=0)))
 
 
 def compare(

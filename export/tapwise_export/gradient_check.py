@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tapwise_export import sketch
+from tapwise_export import divergence, sketch
 from tapwise_export.comparison import TOLERANCES, compare, relative_error
 from tapwise_export.errors import ExportError, VerificationError
 from tapwise_export.manifest import SKETCH, Check, Status
 from tapwise_export.program import GRAD, Gradients
 from tapwise_export.runner import Runner
-from tapwise_export.sources import Source
+from tapwise_export.sources import Capture, Source
 from tapwise_export.storage import Arrays
-from tapwise_export.verification import Verifier
+from tapwise_export.verification import Verifier, located
+from tapwise_lowering.rules.aten.resize_and_pad import TAP_OPS
 
 _STEP = 1e-7
 _SLOPE_TOLERANCE = 1e-4
@@ -51,7 +52,8 @@ def _compare(verifier: Verifier, gradients: Gradients, actual: Arrays, expected:
         # between PyTorch's own layouts too. So rounding is ruled out before this counts as a fault.
         gap = max(relative_error(actual[name], expected[name]) for name in expected)
         if not np.isfinite(gap):
-            raise
+            with located(lambda: _cause(source, verifier.capture) or ""):
+                raise
         try:
             how, check = _check_in_float64(source, gradients)
         except ExportError as second:
@@ -70,8 +72,28 @@ def _check_in_float64(source: Source, gradients: Gradients) -> tuple[str, Check]
     try:
         tolerance = TOLERANCES["float32" if narrow else "float64"]
         return "in float64", compare("the backward pass", actual, expected, {}, tolerance)
-    except VerificationError:
+    except VerificationError as mismatch:
+        # Finite differences would also pass a model that means its gradient not to be the derivative.
+        if cause := _cause(wide, capture):
+            raise VerificationError(f"{mismatch}\n{cause}") from None
         return "in float64, by finite differences of the source", _check_slope(source, actual, grads)
+
+
+def _cause(source: Source, capture: Capture) -> str | None:
+    """Why the gradients differ. None if that may be the source's own fault in a resize."""
+    if not isinstance(source, divergence.Stepwise):
+        return None
+    if own := source.own_gradients():
+        return (
+            f"The model has a backward pass of its own in {', '.join(own)}, and capture keeps only the forward "
+            "one. Make that a custom op and give it a rule (tapwise.register_rule, with jax.custom_vjp)."
+        )
+    resizes = 0
+    for node, sentence in divergence.in_gradients(capture, source.steps(source.sample)):
+        if node.op not in TAP_OPS:
+            return sentence
+        resizes += 1
+    return None if resizes else "No node's derivative differs, so look for a hook that changes a gradient."
 
 
 def _check_slope(source: Source, actual: Arrays, grads: Arrays) -> Check:

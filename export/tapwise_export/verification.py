@@ -1,14 +1,16 @@
 """Compares the graph with its source, and finds the shapes at which the two agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import numpy as np
 
-from tapwise_export import probes
+from tapwise_export import divergence, probes
 from tapwise_export.comparison import compare, describe
-from tapwise_export.errors import ExportError
+from tapwise_export.errors import ExportError, VerificationError, summary
 from tapwise_export.manifest import Check, Status
 from tapwise_export.probes import Probe, Sizes
 from tapwise_export.runner import Runner
@@ -22,6 +24,19 @@ from tapwise_lowering.interpreter import interpret
 
 Form = Callable[[Probe], Arrays]
 """One exported form of the model, run on a probe's inputs."""
+
+
+@contextmanager
+def located(search: Callable[[], str]) -> Iterator[None]:
+    """Adds to a VerificationError what a search for its cause finds."""
+    try:
+        yield
+    except VerificationError as mismatch:
+        try:
+            found = search()
+        except Exception as error:  # the mismatch is what the user must see
+            found = f"The search for the first node that differs failed: {summary(error, lines=1)}"
+        raise VerificationError(f"{mismatch}\n{found}".rstrip()) from None
 
 
 @dataclass
@@ -52,8 +67,21 @@ class Verifier:
         except ExportError as error:
             raise ExportError(f"at {describe(sizes)}, {error}") from error
 
-    def check(self, name: str, form: Form, among: Sequence[Probe]) -> list[Check]:
-        return [compare(name, form(probe), probe.expected, probe.sizes, self.tolerance) for probe in among]
+    def check(
+        self, name: str, form: Form, among: Sequence[Probe], locate: Callable[[Probe], str] | None = None
+    ) -> list[Check]:
+        """`locate` says where a form that fails parts from the source. By default the graph is searched."""
+        checks = []
+        for probe in among:
+            with located(partial(locate or self._locate, probe)):
+                checks.append(compare(name, form(probe), probe.expected, probe.sizes, self.tolerance))
+        return checks
+
+    def _locate(self, probe: Probe, platform: str | None = None, training: Capture | None = None) -> str:
+        if not isinstance(self.source, divergence.Stepwise):
+            return ""
+        steps = self.source.steps(probe.inputs, training is not None)
+        return divergence.in_graph(training or self.capture, probe.inputs, steps, self.tolerance, platform)
 
     def excluded(self) -> list[Probe]:
         """Probes at sizes that the guards refuse although the source runs there."""
@@ -79,7 +107,7 @@ class Verifier:
         matches = []
         for probe in among:
             try:
-                matches.append((probe, self.check(name, form, [probe])[0]))
+                matches.append((probe, compare(name, form(probe), probe.expected, probe.sizes, self.tolerance)))
             except Exception:  # outside its guards a graph may fail in any way; the size just stays refused
                 continue
         return matches
@@ -99,7 +127,7 @@ class Verifier:
         def form(probe: Probe) -> Arrays:
             return runner.call(probe.inputs, probe.sizes)
 
-        checks = self.check("XLA", form, self.required)
+        checks = self.check("XLA", form, self.required, partial(self._locate, platform="cpu"))
         matches = self.matching("XLA", form, self.excluded())
         admitted = [probe for probe, _ in matches]
         graph = replace(self.capture.graph, guards=self.guards_admitting(admitted))
@@ -121,7 +149,5 @@ class Verifier:
         }
         actual |= {name: np.asarray(value) for name, value in result.updates.items()}
         expected = outputs | {name: buffers[name] for name in graph.updates}
-        return Status(
-            "verified",
-            checks=[compare("the training graph", actual, expected, capture.traced, self.tolerance)],
-        )
+        probe, locate = Probe(capture.traced, inputs, expected), partial(self._locate, training=capture)
+        return Status("verified", checks=self.check("the training graph", lambda _: actual, [probe], locate))

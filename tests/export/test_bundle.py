@@ -203,26 +203,26 @@ def test_backward_is_verified_where_pytorchs_is_at_fault(export):
     assert "finite differences" in status.reason
 
 
-class Gamma(nn.Module):
+class Airy(nn.Module):
     def forward(self, x):
-        return torch.lgamma(x)
+        return torch.special.airy_ai(x)
 
 
 class Exotic(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner = Gamma()
+        self.inner = Airy()
 
     def forward(self, x):
-        return torch.cummax(self.inner(x), 0).values
+        return torch.special.bessel_y0(self.inner(x))
 
 
 def test_every_op_without_a_rule_is_listed_once(export, tmp_path):
     with pytest.raises(tapwise.UnsupportedError) as caught:
         export(Exotic(), noise(3))
-    _, lgamma, cummax = str(caught.value).splitlines()
-    assert all(part in lgamma for part in ("aten.lgamma", "inner (Gamma)", "test_bundle.py:"))
-    assert all(part in cummax for part in ("aten.cummax", "Exotic", "torch.cummax(self.inner(x), 0)"))
+    _, airy, bessel = str(caught.value).splitlines()
+    assert all(part in airy for part in ("aten.special_airy_ai", "inner (Airy)", "test_bundle.py:"))
+    assert all(part in bessel for part in ("aten.special_bessel_y0", "Exotic", "bessel_y0(self.inner(x))"))
     assert not list(tmp_path.iterdir())
 
 

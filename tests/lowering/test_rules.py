@@ -1,5 +1,7 @@
 """The ATen rules outside the resize and pad family: one row each, forward and backward against PyTorch."""
 
+import jax
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,15 +9,25 @@ from torch import nn
 
 from tapwise_export.runner import Runner
 from tapwise_export.sources.pytorch.source import from_model
-from tapwise_lowering.dtypes import is_float
-from tests.support import Many, assert_matches, noise
+from tapwise_export.sources.pytorch.tracing import decomposed_ops
+from tapwise_lowering.dtypes import full_width, is_float
+from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.rules import RULES
+from tests.support import Call, Call2, Many, assert_matches, noise
 
+aten = torch.ops.aten
 INDEX = [2, 0, 1, 2]
 
 
 def assigned(x):
     y = x.clone()
     y[:, 1], y[..., 1::2], y[0, :, 1:3] = x[:, 0], 3.0, x[1, :, :2]
+    return y
+
+
+def under_a_mask(x):
+    y, rows = x.clone(), torch.tensor([True, False, True, False])
+    y[x > 1], y[:, rows], y[x[..., 0] < -1] = 0, x[:, :2] * 2, x[0, 0, 0]
     return y
 
 
@@ -54,6 +66,22 @@ FAMILIES = {
         "picks": lambda x: x[:, INDEX, INDEX] + x.index_select(2, torch.tensor([1]))[:, :, 0],
         "embedding": lambda x: F.embedding(torch.tensor(INDEX), x[0, 0], padding_idx=1),
         "made": lambda x: torch.arange(7) * 0.5 + torch.ones_like(x) + x.new_zeros(7) + torch.full((7,), 2),
+    },
+    "indexing": {
+        "under_a_mask": under_a_mask,
+        "repeated_places": lambda x: x.scatter(1, torch.zeros(2, 3, 6, 7, dtype=torch.long), x * 2),
+        "by_frequency": lambda x: F.embedding(torch.tensor(INDEX), x[0, 0], scale_grad_by_freq=True),
+        "item": lambda x: x.int() * x.max().item() + x[:, (x[0, 0, 0, 0] > 99).long().item(), None],
+        "storage": lambda x: x[1:].mT.as_strided((3, 4), (5, 2)),
+        "permuted_storage": lambda x: (x.mT * 2).as_strided((3, 4), (5, 2), 1),
+        "ties": lambda x: x.round().cummax(3).indices + x.round().sort(dim=3, descending=True, stable=True)[1],
+    },
+    "backward_ops": {
+        "convolution": lambda x: aten.convolution_backward(
+            x[:, :2, :5, :6], x, x[:, :, :2, :2], [2], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
+        ),
+        "pool": lambda x: aten.avg_pool2d_backward(x[..., :3, :3], x, [2, 2], [2, 2], [0, 0], False, True, None),
+        "embedding": lambda x: aten.embedding_dense_backward(x[0, :, 0], torch.tensor(INDEX), 3, -1, False),
     },
     "reduction": {
         "sums": lambda x: (
@@ -109,3 +137,75 @@ def test_family_of_rules(name):
         if is_float(y.dtype) and key != "promotion"
     }
     assert_matches(runner.backward(inputs, grads)["x"], source.gradients(inputs, grads, ["x"])["x"], 1e-4)
+
+
+GONE_AFTER_CAPTURE = {
+    "aten.nonzero.default": "its shape depends on the data",
+    "aten._native_batch_norm_legit.default": "becomes its functional form",
+    "aten.atan2.out": "becomes its functional form",
+    "aten.resize_.default": "becomes its functional form",
+    **dict.fromkeys(
+        ("aten.sym_stride.int", "aten.sym_storage_offset.default", "aten.sym_is_contiguous.default"),
+        "becomes arithmetic on sizes",
+    ),
+}
+
+
+def test_every_core_op_has_a_rule_or_a_decomposition():
+    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    ops = [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in names]
+    core = {str(op) for op in ops if torch.Tag.core in op.tags}
+    assert len(core) > 180
+    assert core - RULES.keys() - set(map(str, decomposed_ops())) <= GONE_AFTER_CAPTURE.keys()
+
+
+def test_strides_follow_a_dynamic_size():
+    def frames(x):
+        rest = x[1:]
+        return rest.as_strided((rest.shape[0], 2), (rest.stride(0), 2), rest.storage_offset() + 1)
+
+    capture = from_model(Call(frames), (noise(4, 5),), None, {"x": {0: "rows", 1: "columns"}}).capture()
+    actual = Runner(capture.graph, capture.roles, capture.weights).run({"x": noise(6, 9)})["output"]
+    assert_matches(actual, frames(torch.tensor(noise(6, 9))).numpy())
+
+
+def test_an_index_out_of_range_gives_nan():
+    def use(x, y):
+        return x.gather(0, y), x.scatter(0, y, 1.0), x.scatter_add(0, y, x), x.index_put((y,), x[:2])
+
+    capture = from_model(Call2(use), (noise(3), np.int64([0, 1])), None, None).capture()
+    read, *written = Runner(capture.graph, {}, {}).run({"x": noise(3), "y": np.int64([0, 3])}).values()
+    assert np.isnan(read).tolist() == [False, True]
+    assert np.isnan(written).all()
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        if not self.training:
+            return x * 2
+        return {
+            "randn": torch.randn(x.shape),
+            "randn_like": torch.randn_like(x),
+            "rand_like": torch.rand_like(x),
+            "uniform": torch.empty_like(x).uniform_(2, 5),
+            "normal": torch.empty_like(x).normal_(1, 3),
+            "around": torch.normal(x + 2, 0.5),
+            "randint": torch.randint(3, 9, x.shape),
+            "randperm": torch.randperm(4000) / 4000,
+            "bernoulli": torch.bernoulli(x + 0.2),
+            "drop_path": torch.empty_like(x).bernoulli_(0.7),
+            "dropout1d": F.dropout1d(x[:, None] + 1, 0.3),
+        }
+
+
+def test_random_ops_draw_from_pytorchs_distributions():
+    x, model = np.zeros(4000, np.float32), Noisy()
+    graph = from_model(model, (x,), None, None).capture_training().graph
+    with full_width():
+        outputs = jax.jit(lambda x: interpret(graph, {}, [x], jax.random.key(0)).outputs)(x)
+    for ours, (name, theirs) in zip(outputs, model(torch.tensor(x)).items(), strict=True):
+        ours, theirs = np.asarray(ours), theirs.numpy()
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
+        # Five standard errors of a difference of two means.
+        within = 5 * theirs.std() * np.sqrt(2 / x.size)
+        assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=within), name

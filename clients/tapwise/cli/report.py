@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tapwise_export.bundle import Bundle
@@ -11,15 +11,20 @@ from tapwise_export.storage import Arrays
 from tapwise_lowering.expressions import render
 
 
-def show(bundle: Bundle, as_json: bool) -> None:
+def show(bundle: Bundle, as_json: bool, seconds: Mapping[str, float] | None = None) -> None:
+    """`seconds` has the time of each stage of the export that made the bundle."""
     if as_json:
         extra = {
             "guards": [render(guard) for guard in bundle.graph.guards],
             "ops": Counter(n.op for n in bundle.graph.nodes),
+            **({"seconds": {stage: round(time, 3) for stage, time in seconds.items()}} if seconds else {}),
         }
         print(json.dumps({"path": str(bundle.path), **bundle.manifest.to_json(), **extra}, indent=1))
     else:
         print("\n".join(_lines(bundle)))
+        if seconds:
+            print(f"\nExported in {sum(seconds.values()):.1f} s:")
+            print("\n".join(f"  {time:6.1f} s  {stage}" for stage, time in seconds.items()))
 
 
 def _lines(bundle: Bundle) -> Iterator[str]:

@@ -1,10 +1,13 @@
 """An ONNX model in which resizes, pads and their kin are still placeholders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+
+from tapwise_export.divergence import Step
+from tapwise_export.storage import Arrays
 
 OPSET = 20
 """The first with a 3-d GridSample. Pad's `wrap` came in 19."""
@@ -45,3 +48,5 @@ class Draft:
     placeholders: Placeholders
     stored_names: Mapping[str, str]
     """An initializer's name → the name of its tensor in the weights file."""
+    steps: Callable[[Arrays], Iterator[Step]] | None = None
+    """Runs the graph that the model was made from, whose nodes have the names of its values."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from tapwise_export import divergence
 from tapwise_export.errors import ExportError, VerificationError, summary
 from tapwise_export.manifest import Status
 from tapwise_export.onnx_file import runtime
@@ -41,13 +43,18 @@ def write_onnx(verifier: Verifier, admitted: Sequence[Probe], path: Path) -> tup
         ) from error
 
 
-def finish(draft: Draft, graph: Graph) -> tuple[ir.Model, dict[str, str]]:
+def _standard(draft: Draft) -> ir.Model:
     model = draft.model
     passes.RemoveUnusedNodesPass()(model)
     expand(draft)
     model.opset_imports.pop("tapwise", None)
     passes.RemoveUnusedNodesPass()(model)
     cast_around(model)
+    return model
+
+
+def finish(draft: Draft, graph: Graph) -> tuple[ir.Model, dict[str, str]]:
+    model = _standard(draft)
     stored = {
         value: draft.stored_names[n]
         for n, value in model.graph.initializers.items()
@@ -90,6 +97,21 @@ def _form(path: Path) -> Form:
     return lambda probe: session.run(probe.inputs)
 
 
+def _locate(verifier: Verifier, path: Path, probe: Probe) -> str:
+    """Writes the model again over the file that failed, with each node's value as an output."""
+    draft = verifier.source.onnx_draft()
+    if draft.steps is None:
+        return ""
+    model, names = _standard(draft), {step.node.name for step in draft.steps(probe.inputs)}
+    graph = model.graph
+    graph.outputs.extend(
+        [v for node in graph for v in node.outputs if v.name in names and v.dtype and not v.is_graph_output()]
+    )
+    save(model, path)
+    inputs = {str(value.name): x for value, x in zip(graph.inputs, probe.inputs.values(), strict=True)}
+    return divergence.among(runtime.Session(path).run(inputs), draft.steps(probe.inputs), verifier.tolerance)
+
+
 def _write_verified(model: ir.Model, verifier: Verifier, admitted: Sequence[Probe], path: Path) -> Status:
     matches = []
     if admitted:  # the file admits only the sizes at which it was verified itself
@@ -100,7 +122,7 @@ def _write_verified(model: ir.Model, verifier: Verifier, admitted: Sequence[Prob
     save(model, path)
     onnx.checker.check_model(path)
     try:
-        checks = verifier.check(_NAME, _form(path), verifier.required)
+        checks = verifier.check(_NAME, _form(path), verifier.required, partial(_locate, verifier, path))
     except runtime.MissingKernel as error:  # such as a float64 Conv
         return Status("not run", f"{_NAME} cannot load it: {summary(error)}")
     return Status("verified", checks=checks + [check for _, check in matches])

@@ -3,10 +3,11 @@
 import importlib
 import importlib.util
 import inspect
+import logging
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +17,8 @@ from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.signature import check_names
 
 _FORMS = "file.py:factory, package.module:factory, file.pt2 or hf:ORG/NAME"
+
+log = logging.getLogger(__name__)
 
 
 def load_model(source: str) -> Any:
@@ -65,12 +68,27 @@ def _pretrained(name: str) -> torch.nn.Module:
     except ImportError:
         raise ExportError("hf: sources need transformers: install Tapwise with its `hf` extra") from None
     transformers.utils.logging.disable_progress_bar()
+    stated, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    # The checkpoint's own class, since AutoModel would drop a classifier's head.
+    wanted = (stated.get("architectures") or ["AutoModel"])[0]
+    kind: Any = getattr(transformers, wanted, None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        if "auto_map" in stated:
+            raise ExportError(
+                f"hf:{name} needs code from its own repository, which Tapwise never runs. If you trust that "
+                "code, load the model in a factory of your own and export file.py:factory."
+            )
+        kind = transformers.AutoModel
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False  # a cache is not a tensor
-    # The checkpoint's own class, since AutoModel would drop a classifier's head.
-    kind: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    model: torch.nn.Module = kind.from_pretrained(name, config=config, trust_remote_code=False)
-    return model
+    # Either may name another repository, whose kernels transformers would fetch and import.
+    config._attn_implementation = config._experts_implementation = None
+    model, report = kind.from_pretrained(
+        name, config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        log.warning("hf:%s lacks %d weights, which are random here: %s", name, len(missing), ", ".join(missing[:5]))
+    return cast(torch.nn.Module, model)
 
 
 def first_shape(args: Any, kwargs: Any, dynamic: Any) -> tuple[tuple[int, ...], list[int]]:

@@ -77,3 +77,17 @@ def gradients(flat: Flat, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> 
         except RuntimeError as error:
             raise ExportError(f"PyTorch cannot differentiate the model: {summary(error)}") from error
     return dict(zip(wrt, map(to_numpy, found), strict=True))
+
+
+def own_gradients(flat: Flat, inputs: Arrays) -> list[str]:
+    """The `torch.autograd.Function`s that a gradient passes through."""
+    leaves = [x.requires_grad_(x.is_floating_point()) for x in map(to_torch, inputs.values())]
+    with torch.enable_grad():
+        outputs, _ = _call(flat, [leaf.clone() for leaf in leaves], {})
+    seen, pending = set(), [output.grad_fn for output in outputs.values()]
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            seen.add(function)
+            pending += [following for following, _ in function.next_functions]
+    kinds = {function._forward_cls for function in seen if hasattr(function, "_forward_cls")}
+    return sorted(kind.__name__ for kind in kinds if not kind.__module__.startswith("torch."))

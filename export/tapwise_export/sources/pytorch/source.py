@@ -12,11 +12,12 @@ import torch
 from torch.export import ExportedProgram
 
 from tapwise_export import probes
+from tapwise_export.divergence import Step
 from tapwise_export.errors import ExportError
 from tapwise_export.onnx_file.draft import Draft
 from tapwise_export.sources import Capture
 from tapwise_export.sources.axes import Dynamic, input_specs
-from tapwise_export.sources.pytorch import nodes, reference, to_onnx, tracing
+from tapwise_export.sources.pytorch import nodes, reference, stepping, to_onnx, tracing
 from tapwise_export.sources.pytorch.convert import convert, stored_tensors
 from tapwise_export.sources.pytorch.flat import Call, Flat
 from tapwise_export.sources.pytorch.tensors import copied
@@ -59,15 +60,19 @@ class TorchSource:
         return program, capture
 
     def capture_training(self) -> Capture:
+        return self._training[1]
+
+    @cached_property
+    def _training(self) -> tuple[ExportedProgram, Capture]:
         if not self._has_modes:
             raise ExportError("an exported program holds one mode only; export the module to train it")
         with self._mode(training=True):
             if (batched := _with_dynamic_batch(self._specs)) != self._specs:
                 try:
-                    return self._capture(batched)[1]
+                    return self._capture(batched)
                 except TapwiseError:  # the model fixes its batch size
                     pass
-            return self._capture(self._specs, unless_like=self._inference)[1]
+            return self._capture(self._specs, unless_like=self._inference)
 
     def _capture(
         self, specs: Sequence[TensorSpec], unless_like: tuple[ExportedProgram, Capture] | None = None
@@ -99,6 +104,14 @@ class TorchSource:
     def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
         with self._mode(training=False):
             return reference.gradients(self._flat, inputs, grads, wrt)
+
+    def steps(self, inputs: Arrays, training: bool = False) -> Iterator[Step]:
+        # Decomposed again, which gives the same names, since only a failure needs it.
+        return stepping.steps(tracing.decompose((self._training if training else self._inference)[0]), inputs)
+
+    def own_gradients(self) -> list[str]:
+        with self._mode(training=False):
+            return reference.own_gradients(self._flat, self.sample)
 
     def in_float64(self, nudges: Arrays | None = None) -> "TorchSource":
         nudges = nudges or {}

@@ -1,6 +1,7 @@
 """PyTorch's ONNX exporter, made to leave our op family as placeholders."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -11,7 +12,15 @@ from torch.export import ExportedProgram
 from tapwise_export.errors import ExportError, summary
 from tapwise_export.onnx_file.draft import OPSET, Draft, Placeholders
 from tapwise_export.onnx_file.expansions import EXPANSIONS
+from tapwise_export.sources.pytorch.onnx_translations import TRANSLATIONS
+from tapwise_export.sources.pytorch.stepping import steps
 from tapwise_export.sources.pytorch.tracing import tracing
+from tapwise_lowering.rules import plugins
+
+
+def _op_named(name: str) -> Any:
+    library, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, library), packet, None), overload, None)
 
 
 def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
@@ -29,10 +38,10 @@ def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
 
     table: dict[Any, Any] = {}
     for name in EXPANSIONS:
-        _, packet, overload = name.split(".")
-        op = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-        if op is not None:  # older releases lack Lanczos
+        if (op := _op_named(name)) is not None:  # older releases lack Lanczos
             table[op] = translation(name, len(op._schema.returns))
+    own = {name: added.onnx for name, added in plugins.ADDED.items() if added.onnx is not None}
+    table |= {op: function for name, function in (TRANSLATIONS | own).items() if (op := _op_named(name))}
     try:
         with tracing():
             # Its optimiser folds batch norm into weights that keep their names, which would spoil a swap.
@@ -47,4 +56,4 @@ def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
     except Exception as error:
         raise ExportError(summary(error)) from error
     assert result is not None
-    return Draft(result.model, placeholders, stored_names)
+    return Draft(result.model, placeholders, stored_names, partial(steps, result.exported_program))

@@ -69,7 +69,7 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
 
 
 @cache
-def _decompositions() -> dict[Any, Any]:
+def decomposed_ops() -> dict[Any, Any]:
     table: Any = torch.export.default_decompositions()
     more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED if hasattr(torch.ops.aten, name)]
     return {**torch._decomp.get_decompositions(more), **table.materialize()}
@@ -80,7 +80,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     plugins.load()
     # An op of the user's that is made of other ops may have been defined since the table was.
     own: Any = torch.export.default_decompositions() if _has_own_ops(program) else {}
-    table = {op: parts for op, parts in (_decompositions() | dict(own.items())).items() if str(op) not in RULES}
+    table = {op: parts for op, parts in (decomposed_ops() | dict(own.items())).items() if str(op) not in RULES}
     try:
         with tracing():
             _detach_without_grad(program.graph_module)

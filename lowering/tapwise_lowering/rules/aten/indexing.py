@@ -69,6 +69,21 @@ def index_reduce(
     return _put(x, places, jnp.atleast_1d(source), reduce, from_end=False, include_self=include_self)
 
 
+@aten("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(x: Array, dim: int, index: Array, value: Any) -> Array:
+    """By a mask, so that a place that is named twice counts once in the value's gradient."""
+    y = jnp.atleast_1d(x)
+    axis = dim % y.ndim
+    chosen = jnp.zeros(y.shape[axis], bool).at[index].set(True).reshape(-1, *[1] * (y.ndim - axis - 1))
+    filled = jnp.where(chosen, cast(value, x.dtype), y)
+    return scatter.checked(filled, (*[None] * axis, index), from_end=True).reshape(x.shape)
+
+
+@aten("take")
+def take(x: Array, index: Array) -> Array:
+    return jnp.take(x, index, mode="fill") if 0 not in index.shape else jnp.zeros(index.shape, x.dtype)
+
+
 @aten("put")
 def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     how = "sum" if accumulate else None

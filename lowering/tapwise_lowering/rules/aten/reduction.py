@@ -151,9 +151,25 @@ def _running(function: Callable[..., Array], x: Array, dim: int, *, dtype: DType
     return function(x.astype(accumulator(dtype)), axis=dim % x.ndim).astype(dtype)
 
 
+def _running_logsumexp(x: Array, axis: int) -> Array:
+    """Keeps the largest value apart from the sum under it, or the gradient would round at that value's size."""
+
+    def share(part: Array, peak: Array) -> Array:
+        return jnp.exp(jnp.where(jnp.isinf(peak), 0, part - peak))
+
+    def join(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        peak = jnp.maximum(a[0], b[0])
+        return peak, a[1] * share(a[0], peak) + b[1] * share(b[0], peak)
+
+    still = lax.stop_gradient(x)
+    peaks, sums = lax.associative_scan(join, (still, share(x, still)), axis=axis)
+    result: Array = peaks + jnp.log(sums)
+    return result
+
+
 aten("cumsum")(partial(_running, jnp.cumsum))
 aten("cumprod")(partial(_running, jnp.cumprod))
-aten("logcumsumexp", "_logcumsumexp")(partial(_running, lax.cumlogsumexp))
+aten("logcumsumexp", "_logcumsumexp")(partial(_running, _running_logsumexp))
 
 
 def _running_extreme(function: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:

@@ -32,16 +32,24 @@ def _polygamma(order: int, x: Array) -> Array:
     def value(x: Array) -> Array:
         if order == 0:
             return jnp.where(x == 0, jnp.copysign(math.inf, -x), lax.digamma(x))
-        if order > 1:
-            return (-1.0) ** (order + 1) * math.factorial(order) * lax.zeta(jnp.full_like(x, order + 1), x)
-        mirrored = lax.zeta(jnp.full_like(x, 2), jnp.where(x < 0.5, 1 - x, x))
-        return jnp.where(x < 0.5, jnp.square(math.pi / jnp.sin(math.pi * x)) - mirrored, mirrored)
+        return (-1.0) ** (order + 1) * math.factorial(order) * _zeta(jnp.full_like(x, order + 1), x)
 
     return with_slopes(value, lambda _, x: _polygamma(order + 1, x))(x)
 
 
 def _zeta(a: Array, b: Array) -> Array:
-    return lax.zeta(*jnp.broadcast_arrays(a, b))
+    """Σ (b + k)⁻ᵃ. XLA's is far off for a negative b, so the terms up to 0 are added here."""
+    a, b = jnp.broadcast_arrays(a, b)
+    pole = (b <= 0) & (b == jnp.floor(b))
+    terms = jnp.where((b < 0) & ~pole & (a > 1), jnp.ceil(-b), 0)
+    first = lax.fori_loop(
+        0,
+        terms.max(initial=0).astype(jnp.int64),
+        lambda k, total: total + jnp.where(k < terms, (b + k.astype(b.dtype)) ** -a, 0),
+        jnp.zeros_like(b),
+    )
+    total: Array = first + lax.zeta(a, b + terms)
+    return jnp.where(pole & (a >= 1), math.inf, total)
 
 
 _register(
