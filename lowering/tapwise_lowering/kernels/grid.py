@@ -106,6 +106,11 @@ def sample(
 
 def grid_sample(x: Array, grid: Array, how: Sampling) -> Array:
     check_grid(x, grid, how)
+    return sampled(x, grid, how)
+
+
+def sampled(x: Array, grid: Array, how: Sampling) -> Array:
+    """`grid_sample` over any number of axes, without PyTorch's limits."""
     sizes, work = x.shape[2:], accumulator(x.dtype)
     flat = x.astype(work).reshape(*x.shape[:2], math.prod(sizes))
 

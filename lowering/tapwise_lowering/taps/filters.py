@@ -16,7 +16,7 @@ def _triangle(xp: Algebra, distance: Values) -> Values:
     return xp.maximum(1.0 - distance, 0.0)
 
 
-def _keys(a: float) -> Filter:
+def keys(a: float) -> Filter:
     """Keys' cubic convolution."""
 
     def weigh(xp: Algebra, d: Values) -> Values:
@@ -33,8 +33,8 @@ def _lanczos3(xp: Algebra, distance: Values) -> Values:
     return xp.where(distance < 3.0, weight, 0.0)
 
 
-PLAIN = {"linear": Filter(1, _triangle), "cubic": _keys(-0.75)}
+PLAIN = {"linear": Filter(1, _triangle), "cubic": keys(-0.75)}
 """PyTorch's filters without antialiasing, which are OpenCV's."""
 
-ANTIALIASED = {"linear": Filter(1, _triangle), "cubic": _keys(-0.5), "lanczos": Filter(3, _lanczos3)}
+ANTIALIASED = {"linear": Filter(1, _triangle), "cubic": keys(-0.5), "lanczos": Filter(3, _lanczos3)}
 """PyTorch's filters with antialiasing, which are Pillow's."""

@@ -14,7 +14,7 @@ from tapwise_lowering.taps import chooser
 from tapwise_lowering.taps.lower import lower
 from tapwise_lowering.taps.primitive import taps_p
 
-_CONSTANT_PADS = ("aten.pad.default", "aten.constant_pad_nd.default")
+_CONSTANT_PADS = ("aten.pad.default", "aten.constant_pad_nd.default", "onnx.Pad")
 
 
 @dataclass(frozen=True)

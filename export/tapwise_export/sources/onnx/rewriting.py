@@ -1,0 +1,79 @@
+"""Changes to a whole model before it is imported: a newer opset, wider floats, nodes in order."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import TensorProto, numpy_helper
+
+from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources.onnx import protos
+
+OLDEST_OPSET = 7
+"""From here on the rules know each op's older forms themselves."""
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """By ONNX's converter, and no further than needed: it changes what a Resize of opset 10 computes."""
+    opset = protos.opset_of(model)
+    if not 0 < opset < OLDEST_OPSET:
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except Exception as error:  # the converter's errors share no base class
+        raise ExportError(
+            f"the file has opset {opset}, and could not be upgraded: {summary(error)}"
+        ) from error
+
+
+def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime takes nodes in any order, so converters leave such files behind."""
+    made_at = {name: at for at, node in enumerate(model.graph.node) for name in node.output if name}
+    reads = (
+        (at, name)
+        for at, node in enumerate(model.graph.node)
+        for n in protos.within([node])
+        for name in n.input
+    )
+    if all(made_at.get(name, -1) <= at for at, name in reads):
+        return model
+    sortable = ir.from_proto(model)
+    try:
+        sortable.graph.sort()
+    except ValueError:
+        raise ExportError("the file's nodes form a cycle") from None
+    return ir.to_proto(sortable)
+
+
+def widen(model: onnx.ModelProto) -> None:
+    """Turn float16 and bfloat16 into float32 everywhere, the inputs and outputs included."""
+    for tensor in protos.every_tensor(model):
+        if tensor.data_type in _HALVES:
+            tensor.CopyFrom(
+                numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
+            )
+    for graph in protos.every_graph(model):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            _widen_type(value.type)
+    for function in model.functions:
+        function.ClearField("value_info")
+    for node in protos.every_node(model):
+        for attribute in node.attribute:
+            if (
+                attribute.name in (*TYPE_ATTRIBUTES, "softmax_precision", "stash_type")
+                and attribute.i in _HALVES
+            ):
+                if node.op_type == "BitCast":
+                    raise ExportError(
+                        f"node {protos.label(node)!r} reads the bits of a half, so it cannot be widened"
+                    )
+                attribute.i = TensorProto.FLOAT
+
+
+def _widen_type(declared: onnx.TypeProto) -> None:
+    if declared.tensor_type.elem_type in _HALVES:
+        declared.tensor_type.elem_type = TensorProto.FLOAT
+    for holder in ("sequence_type", "optional_type"):
+        if declared.WhichOneof("value") == holder:
+            _widen_type(getattr(declared, holder).elem_type)

@@ -1,0 +1,104 @@
+"""Convolutions: ATen's kernel, with ONNX's padding around it."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.errors import InputError
+from tapwise_lowering.kernels.onnx_windows import Pads, Window, halves, padded
+from tapwise_lowering.rules.aten.convolution import convolution
+from tapwise_lowering.rules.onnx.known import Ints, numbers
+from tapwise_lowering.rules.onnx.registry import onnx
+from tapwise_lowering.sizes import is_symbolic
+
+
+def _split(pads: Pads) -> tuple[list[int], Pads]:
+    """What both sides of each axis share, which the kernel does itself, and the rest."""
+    shared = [0 if any(map(is_symbolic, pair)) else max(min(pair), 0) for pair in pads]
+    return shared, [(before - both, after - both) for (before, after), both in zip(pads, shared, strict=True)]
+
+
+def _kernel(weight: Array, declared: Sequence[int]) -> Sequence[int]:
+    if declared and tuple(declared) != weight.shape[2:]:
+        raise InputError(f"kernel_shape is {list(declared)}, but the weight is {list(weight.shape)}")
+    return weight.shape[2:]
+
+
+@onnx("Conv")
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    window = Window.of(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    window.whole(x.shape[2:])  # refuses an input that is too small
+    shared, rest = _split(window.padding(x.shape[2:]))
+    return convolution(
+        padded(x, rest), weight, bias, window.strides, shared, window.dilations, False, [0], group
+    )
+
+
+@onnx("ConvTranspose")
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    window = Window.of(_kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    rank, crops = len(window.kernel), []
+    for axis, (size, step, span) in enumerate(zip(x.shape[2:], window.strides, window.spans, strict=True)):
+        extra, (before, after) = output_padding[axis] if output_padding else 0, window.pads[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[axis - rank] if output_shape else size * step
+            total = step * (size - 1) + extra + span - wanted
+            before = halves(jax.core.max_dim(total, 0), auto_pad)[0]
+            after = total - before
+        crops.append((before, after - extra))
+    shared, rest = _split(crops)
+    wide = x.astype(accumulator(x.dtype))
+    y = convolution(
+        wide, weight.astype(wide.dtype), None, window.strides, shared, window.dilations, True, [0], group
+    )
+    y = padded(y, [(-before, -after) for before, after in rest])
+    return (y if bias is None else y + bias.reshape(-1, *(1,) * rank)).astype(x.dtype)
+
+
+@onnx("Col2Im", constants=[1, 2])
+def col2im(
+    x: Array,
+    image_shape: Ints,
+    block_shape: Ints,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    """The transpose of cutting an image into blocks."""
+    window, sizes = Window.of(numbers(block_shape), strides, dilations, pads), numbers(image_shape)
+
+    def blocks(image: Array) -> Array:
+        return jnp.stack(list(window.members(padded(image, window.whole(sizes)))), 2).reshape(x.shape)
+
+    image = jnp.zeros((x.shape[0], x.shape[1] // math.prod(window.kernel), *sizes), x.dtype)
+    result: Array = jax.linear_transpose(blocks, image)(x)[0]
+    return result

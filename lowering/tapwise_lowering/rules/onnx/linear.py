@@ -1,0 +1,66 @@
+"""Matrix products. Attention has no rule: the importer inlines its definition."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.precision import multiply
+from tapwise_lowering.rules.onnx.registry import onnx
+
+
+def product(a: Array, b: Array) -> Array:
+    """a @ b, left in the accumulator's type."""
+
+    def matmul(a: Array, b: Array, precision: lax.Precision) -> Array:
+        return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator(a.dtype))
+
+    return multiply(matmul, a, b)
+
+
+@onnx("MatMul")
+def mat_mul(a: Array, b: Array) -> Array:
+    return product(a, b).astype(a.dtype)
+
+
+@onnx("Gemm")
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    y = product(a.T if transA else a, b.T if transB else b)
+    y = y if alpha == 1 else y * alpha
+    if c is not None and beta:
+        y = y + (c if beta == 1 else c.astype(y.dtype) * beta)
+    return y.astype(a.dtype)
+
+
+@onnx("Einsum")
+def einsum(*operands: Array, equation: str) -> Array:
+    dtype, equation = operands[0].dtype, equation.replace(" ", "")
+    wide = [x.astype(accumulator(dtype)) for x in operands]
+    if len(wide) == 2:
+        return multiply(lambda a, b, how: jnp.einsum(equation, a, b, precision=how), *wide).astype(dtype)
+    return jnp.einsum(equation, *wide, precision=lax.Precision.HIGHEST).astype(dtype)
+
+
+@onnx("Det")
+def det(x: Array) -> Array:
+    """Elimination with partial pivoting, in plain ops: JAX's own calls LAPACK, which is not portable."""
+    rows, size = x.astype(accumulator(x.dtype)), x.shape[-1]
+    places = jnp.arange(size)
+
+    def eliminate(rows: Array, at: Array) -> tuple[Array, Array]:
+        best = jnp.argmax(jnp.where(places >= at, jnp.abs(rows[..., at]), -1), -1, keepdims=True)
+        order = jnp.where(places == at, best, jnp.where(places == best, at, places))
+        rows = jnp.take_along_axis(rows, order[..., None], -2)
+        pivot = rows[..., at, at]
+        shares = jnp.where(places > at, rows[..., at], 0) / jnp.where(pivot == 0, 1, pivot)[..., None]
+        return rows - shares[..., None] * rows[..., None, at, :], jnp.where(best[..., 0] == at, pivot, -pivot)
+
+    return lax.scan(eliminate, rows, places)[1].prod(0).astype(x.dtype)

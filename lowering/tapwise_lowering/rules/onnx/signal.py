@@ -1,0 +1,58 @@
+"""Fourier transforms. ONNX holds a complex number as a last axis of two."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tapwise_lowering.dtypes import DType, accumulator
+from tapwise_lowering.errors import InputError
+from tapwise_lowering.rules.onnx.known import Known, axis_in, single
+from tapwise_lowering.rules.onnx.registry import onnx
+
+
+def _numbers(x: Array) -> Array:
+    if x.shape[-1] not in (1, 2):
+        raise InputError(f"a signal's last axis is 1 for real values or 2 for complex, got {list(x.shape)}")
+    wide = x.astype(accumulator(x.dtype))
+    return wide[..., 0] if x.shape[-1] == 1 else lax.complex(wide[..., 0], wide[..., 1])
+
+
+def _pairs(y: Array, dtype: DType) -> Array:
+    return jnp.stack([y.real, y.imag], -1).astype(dtype)
+
+
+@onnx("DFT", constants=[1, 2])
+def dft(
+    x: Array,
+    length: Known | None = None,
+    axis: Known | int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Array:
+    at, count = (
+        axis_in(x.ndim, -2 if axis is None else single(axis)),
+        None if length is None else single(length),
+    )
+    if inverse and onesided:
+        return jnp.fft.irfft(_numbers(x), count, at)[..., None].astype(x.dtype)
+    transform = jnp.fft.ifft if inverse else jnp.fft.rfft if onesided else jnp.fft.fft
+    return _pairs(transform(_numbers(x), count, at), x.dtype)
+
+
+@onnx("DFT", before=20, constants=[1])
+def dft_of_axis_1(
+    x: Array, length: Known | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Array:
+    return dft(x, length, axis, inverse=inverse, onesided=onesided)
+
+
+@onnx("STFT", constants=[1, 3])
+def stft(
+    x: Array, step: Known, window: Array | None = None, length: Known | None = None, *, onesided: int = 1
+) -> Array:
+    signal = x if x.ndim == 2 else _numbers(x)
+    size = single(length) if length is not None else signal.shape[1] if window is None else window.shape[0]
+    starts = jnp.arange((signal.shape[1] - size) // single(step) + 1) * single(step)
+    frames = signal[:, starts[:, None] + jnp.arange(size)]
+    transform = jnp.fft.rfft if onesided else jnp.fft.fft
+    return _pairs(transform(frames if window is None else frames * window), x.dtype)
