@@ -1,11 +1,13 @@
 """`tapwise.export` and `tapwise.load`."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tapwise_export.bundle import Bundle
+from tapwise_lowering.errors import InputError
 
 
 def export(
@@ -16,11 +18,13 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     limits: Mapping[str, Mapping[str, int]] | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Any = None,
     weights_prefix: str | None = None,
     trust_pickle: bool = False,
     processing: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     formats: Sequence[str] = ("onnx", "stablehlo"),
+    engine: str = "xla",
+    widen: bool = False,
     force: bool = False,
     tolerance: float | None = None,
     progress: Callable[[str], None] = lambda stage: None,
@@ -28,43 +32,78 @@ def export(
     """Export a model to the folder `path`, after comparing every form that can run here with it.
 
     Args:
-        source: a `torch.nn.Module`, an `ExportedProgram`, the path of a `.pt2` file, or `hf:ORG/NAME`.
-        args: example arguments of `forward`. None takes an exported program's own.
+        source: a `torch.nn.Module`, an `ExportedProgram`, the path of a `.pt2` or `.onnx` file,
+            `hf:ORG/NAME`, a JAX function, or a Flax or Equinox module.
+        args: example arguments of `forward`. None takes an exported program's own, or noise for an ONNX file.
         path: where the bundle goes. It appears whole or not at all.
         kwargs: example keyword arguments. Arguments that are not tensors become constants.
-        dynamic: the axes whose size may vary, such as `{"x": {0: "batch"}}`.
+        dynamic: the axes whose size may vary, such as `{"x": {0: "batch"}}`. An ONNX file has its own.
         limits: for those axes, such as `{"height": {"min": 32, "max": 512, "multiple": 8}}`.
-        weights: a safetensors, `.pt` or `.ckpt` file, to load strictly into a copy of the model.
+        weights: a safetensors, `.pt` or `.ckpt` file, to load strictly into a copy of the model. For a
+            JAX function, the pytree that it takes as its first argument.
         weights_prefix: where in that file the model is, if it holds several, such as `"ema"`.
         trust_pickle: let that file run code as it loads.
         processing: how files become tensors and back: a mapping, or a YAML or JSON file.
         formats: the files to write for other runtimes. One that cannot be written is an error.
+        engine: for an ONNX file, `"onnxruntime"` makes a bundle that ONNX Runtime runs in XLA's place.
+        widen: for an ONNX file, turn float16 and bfloat16 into float32.
         force: replace a bundle that is already at `path`.
         tolerance: the error to accept in place of each dtype's own. The manifest records it.
         progress: called with the name of each stage as it starts.
     """
     from tapwise_export import pipeline
     from tapwise_export.media.processing import Suggested
-    from tapwise_export.sources.pytorch import checkpoints, hub_processing, loading
-    from tapwise_export.sources.pytorch.source import from_model
 
     path, formats = Path(path).expanduser(), [formats] if isinstance(formats, str) else formats
     wanted = processing if isinstance(processing, Suggested) else read_processing(processing)
+    options: dict[str, Any] = {
+        "formats": formats,
+        "force": force,
+        "tolerance": tolerance,
+        "limits": limits,
+        "progress": progress,
+    }
+    is_jax = callable(source) and not _is_torch(source)
+    check_options(source, engine, widen, weights is not None and not is_jax)
+    if is_onnx_file(source):
+        from tapwise_export.sources.onnx.exporting import export_onnx
+
+        options |= {"args": args, "kwargs": kwargs, "dynamic": dynamic, "engine": engine, "widen": widen}
+        return export_onnx(Path(source).expanduser(), path, processing=wanted, **options)
+    if is_jax:
+        from tapwise_export.sources.jax.exporting import export_jax
+
+        if isinstance(weights, str | os.PathLike):
+            raise InputError("for a JAX function, weights is the pytree itself, not a file")
+        options |= {"kwargs": kwargs, "weights": weights, "dynamic": dynamic}
+        return export_jax(source, args, path, processing=wanted, **options)
+    from tapwise_export.sources.pytorch import checkpoints, hub_processing, loading
+    from tapwise_export.sources.pytorch.source import from_model
+
     model = loading.load_model(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
     if isinstance(source, str) and source.startswith("hf:"):
         wanted = hub_processing.completed(source, model, wanted, *loading.first_shape(args, kwargs, dynamic))
     if weights is not None:
         model = checkpoints.loaded(model, Path(weights).expanduser(), weights_prefix, trust_pickle)
-    return pipeline.export(
-        from_model(model, args, kwargs, dynamic),
-        path,
-        formats=formats,
-        force=force,
-        tolerance=tolerance,
-        processing=wanted,
-        limits=limits,
-        progress=progress,
-    )
+    return pipeline.export(from_model(model, args, kwargs, dynamic), path, processing=wanted, **options)
+
+
+def is_onnx_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".onnx")
+
+
+def check_options(source: Any, engine: str, widen: bool, has_checkpoint: bool) -> None:
+    """Refuse an option that means nothing for this kind of source."""
+    if is_onnx_file(source) and has_checkpoint:
+        raise InputError("an ONNX file holds its own weights, so it takes no --weights (weights=)")
+    if not is_onnx_file(source) and (engine != "xla" or widen):
+        raise InputError("--engine (engine=) and --widen (widen=) are for ONNX files only")
+
+
+def _is_torch(source: Any) -> bool:
+    """Without importing torch: whoever holds one of its objects has."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def read_processing(given: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any] | None:

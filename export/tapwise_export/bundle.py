@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from tapwise_export import stablehlo, storage
 from tapwise_export.archive import MANIFEST, check_is_bundle, is_inside
 from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import BundleError
-from tapwise_export.manifest import FORMAT_VERSION, GRAPH, SAMPLE, SKETCH, WEIGHTS, Manifest
+from tapwise_export.manifest import FORMAT_VERSION, GRAPH, ONNX, SAMPLE, SKETCH, WEIGHTS, XLA, Manifest
 from tapwise_export.media.folders import Summary, read_file
 from tapwise_export.media.formats import MAX_PIXELS, NO_PROCESSING
 from tapwise_export.media.layout import Layout
@@ -27,8 +27,11 @@ from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.runner import Runner
 from tapwise_export.storage import Arrays
 from tapwise_lowering import signature
-from tapwise_lowering.errors import InputError
+from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_lowering.graph import Graph
+
+if TYPE_CHECKING:
+    from tapwise_export.onnx_file.runner import OnnxRuntimeRunner
 
 T = TypeVar("T")
 
@@ -51,7 +54,7 @@ class Bundle:
         self._read(WEIGHTS, self._check_weights)
         self.layout: Layout | None = self._read(MANIFEST, self._check_processing)
         self._lock = threading.Lock()
-        self._runner: Runner | None = None
+        self._runner: Runner | OnnxRuntimeRunner | None = None
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
@@ -61,10 +64,15 @@ class Bundle:
         return self._read(WEIGHTS, storage.read_tensors)
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> "Runner | OnnxRuntimeRunner":
         with self._lock:
-            if self._runner is None:
+            if self._runner is None and self.manifest.engine == XLA:
                 self._runner = Runner(self.graph, self.manifest.weights, self.weights)
+            elif self._runner is None:
+                from tapwise_export.onnx_file.runner import OnnxRuntimeRunner  # slow to import
+
+                files = self.manifest.files
+                self._runner = self._read(ONNX, lambda _: OnnxRuntimeRunner(self.graph, self.path, files))
             return self._runner
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
@@ -111,6 +119,8 @@ class Bundle:
         self, platform: str = "cpu", direction: str = "forward", shapes: signature.Shapes | None = None
     ) -> str:
         """MLIR text: the stored module or, given each input's shape, one lowered for those."""
+        if self.manifest.engine != XLA:
+            raise UnsupportedError(f"there is no StableHLO: {self.manifest.formats['stablehlo'].reason}")
         signature.check_names("platform", [platform], PLATFORMS, complete=False)
         signature.check_names("direction", [direction], stablehlo.DIRECTIONS, complete=False)
         if shapes is None:

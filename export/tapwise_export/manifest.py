@@ -16,6 +16,8 @@ ONNX = "model.onnx"
 SKETCH = "sketch."
 """The prefix, in the sample, of a few values of each verified gradient."""
 
+XLA, ONNX_RUNTIME = ENGINES = ("xla", "onnxruntime")
+
 Role = Literal["parameter", "frozen", "buffer", "constant"]
 
 
@@ -77,6 +79,10 @@ class Manifest:
     """Path → SHA-256, for every file but the manifest."""
     processing: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
+    engine: str = XLA
+    """What runs the model. ONNX Runtime runs model.onnx, and the graph then holds only the signature."""
+    fixed_inputs: dict[str, Any] = field(default_factory=dict)
+    """Inputs of an ONNX file that decide shapes → the values that the bundle was made for."""
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
@@ -89,6 +95,8 @@ class Manifest:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Manifest":
+        if data.get("engine", XLA) not in ENGINES:
+            raise ValueError(f"engine {data['engine']!r} is not one of {', '.join(ENGINES)}")
         return cls(
             inputs=[TensorSpec.from_json(spec) for spec in data["signature"]["inputs"]],
             outputs=[TensorSpec.from_json(spec) for spec in data["signature"]["outputs"]],
@@ -106,4 +114,6 @@ class Manifest:
             files=dict(data["files"]),
             processing=data["processing"],
             format_version=data["format_version"],
+            engine=data.get("engine", XLA),
+            fixed_inputs=dict(data.get("fixed_inputs", {})),
         )

@@ -10,16 +10,16 @@ from typing import Any
 from safetensors import SafetensorError
 
 from tapwise_export import manifest as layout
-from tapwise_export import stablehlo, storage
+from tapwise_export import gradient_check, stablehlo, storage
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling.hardware import version_of
 from tapwise_export.errors import ExportError, summary
-from tapwise_export.gradient_check import check_backward
 from tapwise_export.manifest import Manifest, StableHloFile, Status
 from tapwise_export.media.layout import Layout
 from tapwise_export.media.processing import Processing, Suggested
-from tapwise_export.onnx_file.writer import write_onnx
+from tapwise_export.onnx_file import writer
+from tapwise_export.probes import Probe
 from tapwise_export.program import Gradients, Program
 from tapwise_export.sources import Capture, Source
 from tapwise_export.sources.axes import Limits, limited
@@ -30,6 +30,11 @@ from tapwise_lowering.signature import check_names
 
 FORMATS = ("onnx", "stablehlo")
 _NOT_ASKED = Status("absent", "not among the formats asked for")
+
+OnnxWriter = Callable[[Verifier, Sequence[Probe], Path], tuple[Status, dict[str, str]]]
+BackwardCheck = Callable[
+    [Verifier, Gradients, Callable[[storage.Arrays], storage.Arrays]], tuple[Status, storage.Arrays]
+]
 
 
 def check_request(path: Path, formats: Sequence[str], force: bool, tolerance: float | None) -> None:
@@ -50,7 +55,11 @@ def export(
     processing: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
     progress: Callable[[str], None] = lambda stage: None,
+    write_onnx: OnnxWriter = writer.write_onnx,
+    check_backward: BackwardCheck = gradient_check.check_backward,
+    fixed_inputs: storage.Arrays | None = None,
 ) -> Bundle:
+    """A source with no ONNX draft, or no gradients of its own, brings its own way to do that stage."""
     check_request(path, formats, force, tolerance)
     progress("Capturing the model")
     capture = limited(source.capture(), limits or {}, source.sample)
@@ -75,7 +84,7 @@ def export(
             sample |= {f"output.{name}": array for name, array in verifier.sample.expected.items()}
             if "stablehlo" in formats:
                 progress("Writing and checking the StableHLO files")
-                files = _write_stablehlo(verifier, graph, folder, statuses, sample)
+                files = _write_stablehlo(verifier, graph, folder, statuses, sample, check_backward)
             else:
                 statuses["stablehlo"] = _NOT_ASKED
             progress("Capturing training mode")
@@ -93,9 +102,10 @@ def export(
                 train_graph=train_graph,
                 sample_source=next(iter(source.versions)),
                 tolerance_override=tolerance,
-                versions={**_versions(), **source.versions},
+                versions={**tool_versions(), **source.versions},
                 files=storage.digests(folder),
                 processing=completed,
+                fixed_inputs={name: array.tolist() for name, array in (fixed_inputs or {}).items()},
             )
             storage.write_json(folder / MANIFEST, manifest.to_json())
     except (OSError, SafetensorError) as error:
@@ -116,7 +126,12 @@ def _completed(
 
 
 def _write_stablehlo(
-    verifier: Verifier, graph: Graph, folder: Path, statuses: dict[str, Status], sample: storage.Arrays
+    verifier: Verifier,
+    graph: Graph,
+    folder: Path,
+    statuses: dict[str, Status],
+    sample: storage.Arrays,
+    check_backward: BackwardCheck,
 ) -> list[StableHloFile]:
     capture, sizes = verifier.capture, verifier.sample.sizes
     forward = stablehlo.lower_all(Program(graph, capture.roles), sizes)
@@ -124,15 +139,15 @@ def _write_stablehlo(
     checks = verifier.check("the StableHLO", lambda p: forward.run_on_cpu(capture.weights | p.inputs), among)
     on_cpu, files = {"forward": Status("verified", checks=checks)}, forward.write(folder)
     gradients = Gradients.everything(graph, capture.roles)
-    if gradients.of and gradients.wrt:
-        backward = stablehlo.lower_all(Program(graph, capture.roles, gradients), sizes)
+    backward = stablehlo.lower_backward(Program(graph, capture.roles, gradients), sizes)
+    if isinstance(backward, stablehlo.Modules):
         on_cpu["backward"], reference = check_backward(
             verifier, gradients, lambda a: backward.run_on_cpu(capture.weights | a)
         )
         sample |= reference
         files += backward.write(folder)
     else:
-        statuses["stablehlo/backward"] = Status("absent", stablehlo.NO_GRADIENT)
+        statuses["stablehlo/backward"] = Status("absent", backward)
     for file in files:
         elsewhere = Status("not run", f"export opens no {file.platform} device")
         statuses[f"stablehlo/{file.platform}-{file.direction}"] = (
@@ -158,6 +173,6 @@ def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None
     return merged, layout.TRAIN_GRAPH, status
 
 
-def _versions() -> dict[str, str]:
+def tool_versions() -> dict[str, str]:
     names = ("tapwise", "jax", "jaxlib", "onnx", "onnxscript", "onnxruntime")
     return {name: version_of(name) or "unknown" for name in names}

@@ -18,10 +18,12 @@ from tapwise_export.program import GRAD, Program
 from tapwise_export.storage import Arrays
 from tapwise_export.symbolic_sizes import symbolic_sizes
 from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.rules.stablehlo import is_not_differentiable
 from tapwise_lowering.signature import shape_at
 
 DIRECTIONS = ("forward", "backward")
 NO_GRADIENT = "no float output depends on a float input or a parameter"
+OPEN_LOOP = "the model has a loop whose number of turns depends on the data, and that cannot be run backwards"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,18 @@ def lower_all(program: Program, sample: Mapping[str, int]) -> Modules:
         return at(symbolic_sizes(program.graph, sample))
     except Exception as error:  # JAX reports a size that it cannot prove with errors of many types
         return at(sample, summary(error, lines=1))
+
+
+def lower_backward(program: Program, sample: Mapping[str, int]) -> Modules | str:
+    """The modules, or why the model has none."""
+    if not (program.gradients and program.gradients.of and program.gradients.wrt):
+        return NO_GRADIENT
+    try:
+        return lower_all(program, sample)
+    except ValueError as error:
+        if not is_not_differentiable(error):
+            raise
+        return OPEN_LOOP
 
 
 def to_text(artifact: bytes) -> str:

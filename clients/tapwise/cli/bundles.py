@@ -1,17 +1,22 @@
 """The commands that make and show a bundle."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tapwise.cli.options import AsJson, BundlePath
 from tapwise.cli.stages import stages
 
+if TYPE_CHECKING:
+    from tapwise.cli.arguments import Declared
+    from tapwise_export.bundle import Bundle
+
 
 def export(
     source: Annotated[
-        str, typer.Argument(help="file.py:factory, package.module:factory, file.pt2 or hf:ORG/NAME.")
+        str,
+        typer.Argument(help="file.py:factory, package.module:factory, file.pt2, file.onnx or hf:ORG/NAME."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the bundle goes.")],
     inputs: Annotated[
@@ -45,6 +50,10 @@ def export(
         float | None,
         typer.Option(envvar="TAPWISE_TOLERANCE", help="Accept this error, not each dtype's own."),
     ] = None,
+    engine: Annotated[
+        str, typer.Option(help="xla, or onnxruntime for an ONNX file whose shapes depend on its data.")
+    ] = "xla",
+    widen: Annotated[bool, typer.Option("--widen", help="Turn an ONNX file's float16 into float32.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing bundle.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -54,46 +63,68 @@ def export(
     """
     from tapwise import library
     from tapwise.cli import arguments, report
-    from tapwise_export import samples
     from tapwise_export.pipeline import check_request
 
     declared, steps = arguments.declared_inputs(inputs or []), library.read_processing(processing)
     wanted = [name.strip().lower() for name in formats.split(",") if name.strip()]
     check_request(output, wanted, force, tolerance)
+    library.check_options(source, engine, widen, weights is not None)
     with stages("Loading the model") as progress:
-        from tapwise_export.sources.pytorch import hub_processing, loading
-
-        model = loading.load_model(source)
-        if source.startswith("hf:"):
-            shape = loading.first_shape(None, declared.sample, declared.dynamic)
-            steps = hub_processing.completed(source, model, steps, *shape)
-            declared = declared if inputs else arguments.declared_inputs(hub_processing.default_input(steps))
-        arrays = declared.sample
-        if sample is not None:
-            arrays = samples.read(sample.expanduser(), arrays, loading.first_input(model), steps)
-            samples.check_against(arrays, declared.sample, declared.dynamic)
-        args, kwargs = loading.call_by_name(model, arrays)
-        bundle = library.export(
-            model,
-            args,
-            output,
-            kwargs=kwargs,
-            dynamic=declared.dynamic,
-            limits=declared.limits,
-            weights=weights,
-            weights_prefix=weights_prefix,
-            trust_pickle=trust_pickle,
-            processing=steps,
-            formats=wanted,
-            force=force,
-            tolerance=tolerance,
-            progress=progress,
-        )
+        options = {"formats": wanted, "force": force, "tolerance": tolerance, "progress": progress}
+        if library.is_onnx_file(source):
+            bundle = _from_onnx(
+                source, output, declared, sample, steps, engine=engine, widen=widen, **options
+            )
+        else:
+            options |= {"weights": weights, "weights_prefix": weights_prefix, "trust_pickle": trust_pickle}
+            bundle = _from_torch(source, output, declared, sample, steps, **options)
     report.show(bundle, as_json)
     if sample is not None:
         typer.echo(
             f"warning: the sample from {sample} travels with the bundle; whoever gets one gets both", err=True
         )
+
+
+def _from_torch(
+    source: str, output: Path, declared: "Declared", sample: Path | None, steps: Any, **options: Any
+) -> "Bundle":
+    from tapwise import library
+    from tapwise.cli import arguments
+    from tapwise_export import samples
+    from tapwise_export.sources.pytorch import hub_processing, loading
+
+    model = loading.load_model(source)
+    if source.startswith("hf:"):
+        shape = loading.first_shape(None, declared.sample, declared.dynamic)
+        steps = hub_processing.completed(source, model, steps, *shape)
+        declared = (
+            declared if declared.sample else arguments.declared_inputs(hub_processing.default_input(steps))
+        )
+    arrays = declared.sample
+    if sample is not None:
+        arrays = samples.read(sample.expanduser(), arrays, loading.first_input(model), steps)
+        samples.check_against(arrays, declared.sample, declared.dynamic)
+    args, kwargs = loading.call_by_name(model, arrays)
+    options |= {"dynamic": declared.dynamic, "limits": declared.limits, "processing": steps}
+    return library.export(model, args, output, kwargs=kwargs, **options)
+
+
+def _from_onnx(
+    source: str, output: Path, declared: "Declared", sample: Path | None, steps: Any, **options: Any
+) -> "Bundle":
+    """The file gives each dtype, so --input gives only the shape."""
+    from tapwise_export import samples
+    from tapwise_export.sources.onnx.exporting import export_onnx, noise_for
+
+    file, shapes = Path(source).expanduser(), {name: array.shape for name, array in declared.sample.items()}
+    dynamic, arrays = declared.dynamic if shapes else None, {}
+    if sample is not None:
+        likes = noise_for(file, shapes, options["widen"])
+        arrays = samples.read(sample.expanduser(), likes, "", steps)
+        described = {name: likes[name] for name in shapes if name in arrays}
+        samples.check_against(arrays, described, declared.dynamic)
+    options |= {"dynamic": dynamic, "limits": declared.limits, "processing": steps}
+    return export_onnx(file, output, args=arrays, shapes=shapes, **options)
 
 
 def inspect(path: BundlePath, as_json: AsJson = False) -> None:

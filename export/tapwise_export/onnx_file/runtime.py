@@ -9,14 +9,19 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from tapwise_export.errors import ExportError, summary
 from tapwise_export.storage import Arrays
 
 MissingKernel = ort.capi.onnxruntime_pybind11_state.NotImplemented
+VERSIONS = {"onnxruntime": str(ort.__version__)}
 
 
 class Session:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, optimized: bool = True) -> None:
         options = ort.SessionOptions()
+        options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's name
+        if not optimized:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # a failure is raised, so it need not be printed too
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -26,6 +31,26 @@ class Session:
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         values = self._session.run_with_ort_values(names, {name: _to_ort(a) for name, a in arrays.items()})
         return dict(zip(names, map(_to_numpy, values), strict=True))
+
+
+class Reference:
+    """A model as the source of expected values. Fusions change the numbers of quantized ones, so none is made."""
+
+    def __init__(self, path: Path, optimized: bool = False) -> None:
+        try:
+            self._session = Session(path, optimized)
+        except Exception as error:  # its errors share no base class
+            problem = summary(error).replace(str(path), path.name)
+            advice = " If the model is in half precision, try --widen (widen=True)." * isinstance(
+                error, MissingKernel
+            )
+            raise ExportError(f"ONNX Runtime cannot load the model: {problem}{advice}") from None
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            return self._session.run(inputs)
+        except Exception as error:
+            raise ExportError(f"the model fails in ONNX Runtime: {summary(error)}") from None
 
 
 def _to_ort(array: NDArray[Any]) -> Any:

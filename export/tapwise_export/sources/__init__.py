@@ -21,7 +21,7 @@ class Capture:
     traced: dict[str, int]
     """The sizes of the dynamic axes during capture. They pass the graph's guards."""
     limits: tuple[Expr, ...] = ()
-    """Those of the guards that the user set, which export never widens."""
+    """Those of the guards that export never widens, such as the user's own."""
 
 
 class Source(Protocol):

@@ -58,4 +58,4 @@ def limited(capture: Capture, limits: Limits, sample: Arrays) -> Capture:
     if not conditions:
         return capture
     narrowed = replace(graph, guards=guards.simplified([*graph.guards, *conditions]))
-    return replace(capture, graph=narrowed, limits=tuple(conditions))
+    return replace(capture, graph=narrowed, limits=(*capture.limits, *conditions))

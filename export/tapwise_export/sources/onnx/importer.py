@@ -17,6 +17,7 @@ from tapwise_export.storage import Arrays
 from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.graph import Block, Graph, Node, Ref, TensorSpec
 from tapwise_lowering.interpreter import check_supported
+from tapwise_lowering.rules import RULES
 from tapwise_lowering.rules.onnx.registry import NEWEST_OPSET, OPS, name_at
 
 Scope = MutableMapping[str, Ref]
@@ -135,15 +136,16 @@ class _Importer:
         if op in OPS:
             if schema is None or schema.since_version > NEWEST_OPSET:
                 raise UnsupportedError(
-                    f"{where} has no known meaning in opset {self._opset}; the newest supported is {NEWEST_OPSET}"
+                    f"{where} has no known meaning in opset {self._opset}; "
+                    f"the newest supported is {NEWEST_OPSET}"
                 )
             _check_form(proto, schema, where)
             kwargs = {a.name: self._attribute(a, scope, where) for a in proto.attribute if not _is_unset(a)}
             if "outputs" in OPS[op].signature.parameters:
                 kwargs["outputs"] = len(proto.output) if proto.op_type == "Split" else count
             node = replace(node, kwargs=kwargs)
-        elif op == "onnx.output":
-            raise UnsupportedError(f"{where} is not an op of ONNX")
+        elif op in RULES:  # its attributes would be lost
+            raise UnsupportedError(f"{where} has a rule that was not made for ONNX files")
         if schema is not None and schema.max_output == 1:
             scope.update(dict.fromkeys(proto.output[:1], Ref(node.name)))
             return [node]

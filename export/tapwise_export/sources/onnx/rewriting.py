@@ -53,9 +53,7 @@ def widen(model: onnx.ModelProto) -> None:
             tensor.CopyFrom(
                 numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
             )
-    for graph in protos.every_graph(model):
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            _widen_type(value.type)
+    widen_types(model)
     for function in model.functions:
         function.ClearField("value_info")
     for node in protos.every_node(model):
@@ -69,6 +67,12 @@ def widen(model: onnx.ModelProto) -> None:
                         f"node {protos.label(node)!r} reads the bits of a half, so it cannot be widened"
                     )
                 attribute.i = TensorProto.FLOAT
+
+
+def widen_types(model: onnx.ModelProto) -> None:
+    for graph in protos.every_graph(model):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            _widen_type(value.type)
 
 
 def _widen_type(declared: onnx.TypeProto) -> None:

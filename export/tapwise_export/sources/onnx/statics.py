@@ -101,7 +101,8 @@ class _Walk:
             if whole.blocks():
                 raise refusal(needer, f"the result of {whole.module!r}")
             return node.args
-        return [arg for at, arg in enumerate(node.args) if at not in OPS[node.op].likes]
+        likes = OPS[node.op].likes if node.op in OPS else ()
+        return [arg for at, arg in enumerate(node.args) if at not in likes]
 
     def _unroll(self, loop: Node, at: int) -> list[Any]:
         """For the loop's turn, at 0, or from 2 on for one of its values."""

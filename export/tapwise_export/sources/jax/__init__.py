@@ -1,0 +1,1 @@
+"""A JAX function as a source: plain, Flax or Equinox."""

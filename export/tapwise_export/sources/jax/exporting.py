@@ -1,0 +1,32 @@
+"""From a JAX model to a bundle."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tapwise_export import pipeline
+from tapwise_export.bundle import Bundle
+from tapwise_export.manifest import Status
+from tapwise_export.sources.axes import Dynamic, Limits
+from tapwise_export.sources.jax import to_onnx
+from tapwise_export.sources.jax.models import model_of
+from tapwise_export.sources.jax.source import JaxSource
+
+
+def export_jax(
+    function: Any,
+    args: Any,
+    path: Path,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    weights: Any = None,
+    dynamic: Dynamic | None = None,
+    limits: Limits | None = None,
+    **options: Any,
+) -> Bundle:
+    """`options` are those of `pipeline.export`."""
+    positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    source = JaxSource(*model_of(function, weights, positional), kwargs or {}, dynamic or {}, limits or {})
+    if not to_onnx.is_installed():
+        options["write_onnx"] = lambda *_: (Status("absent", to_onnx.NOT_INSTALLED), {})
+    return pipeline.export(source, path, **options)

@@ -1,0 +1,117 @@
+"""A JAX model of any style as one function of named weights."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from tapwise_export.manifest import Role
+from tapwise_lowering.dtypes import is_float
+from tapwise_lowering.errors import InputError
+
+_WEIGHTS_FIRST = ("params", "parameters", "weights", "variables")
+"""A function whose first parameter has such a name takes its weights there."""
+
+
+@dataclass(frozen=True)
+class Model:
+    weights: dict[str, Any]
+    roles: dict[str, Role]
+    bound: Callable[[Sequence[Array]], Callable[..., Any]]
+    """From arrays in the order of `weights`, the function of the inputs."""
+    parameters: list[str]
+    """The names of that function's positional parameters, as far as it says."""
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def path_name(path: Sequence[Any], separator: str = ".") -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=separator)
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """Without importing the library: whoever holds one of its objects has."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def model_of(source: Any, weights: Any, args: Sequence[Any]) -> tuple[Model, Sequence[Any]]:
+    """The model, and the arguments that are left as its inputs."""
+    if _is_a(source, "flax.linen", "Module"):
+        if weights is None:
+            raise InputError("a Flax Linen module holds no weights, so pass what its init gave as weights=")
+        return _from_tree(
+            weights, lambda tree: lambda *a, **k: source.apply(tree, *a, **k), _parameters(source)
+        ), args
+    is_nnx = _is_a(source, "flax.nnx", "Module")
+    if is_nnx or _is_a(source, "equinox", "Module"):
+        if weights is not None:
+            raise InputError(f"a {type(source).__name__} holds its own weights, so it takes no weights=")
+        if is_nnx:
+            return _from_nnx(source), args
+        model = sys.modules["equinox"].nn.inference_mode(source)
+        return _from_tree(model, lambda tree: tree, _parameters(source)), args
+    names = _parameters(source)
+    if weights is None and args and names[:1] and names[0] in _WEIGHTS_FIRST:
+        weights, args = args[0], args[1:]
+    if weights is None:
+        return Model({}, {}, lambda _: source, names), args
+    return _from_tree(weights, lambda tree: lambda *a, **k: source(tree, *a, **k), names[1:]), args
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _is_weight(leaf: Any) -> bool:
+    return is_array(leaf) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _from_tree(tree: Any, bind: Callable[[Any], Callable[..., Any]], parameters: list[str]) -> Model:
+    """Leaves that are not arrays, such as an activation or a flag, stay as they are."""
+    leaves, structure = jax.tree.flatten_with_path(tree)
+    places = [at for at, (_, leaf) in enumerate(leaves) if _is_weight(leaf)]
+    weights = {path_name(leaves[at][0]) or "weights": leaves[at][1] for at in places}
+    if len(weights) < len(places):
+        raise InputError("two weights have the same name once their keys are joined by dots; rename one")
+    collections = isinstance(tree, Mapping) and "params" in tree  # Linen's: only params are learnt
+
+    def role(name: str) -> Role:
+        if collections and name.split(".")[0] != "params":
+            return "buffer"
+        return "parameter" if is_float(weights[name].dtype) else "frozen"
+
+    def bound(arrays: Sequence[Array]) -> Callable[..., Any]:
+        given = dict(zip(places, arrays, strict=True))
+        return bind(structure.unflatten(given.get(at, leaf) for at, (_, leaf) in enumerate(leaves)))
+
+    return Model(weights, {name: role(name) for name in weights}, bound, parameters)
+
+
+def _from_nnx(source: Any) -> Model:
+    nnx = sys.modules["flax.nnx"]
+    model = nnx.clone(source)
+    model.eval()
+    definition, learnt, streams, rest = nnx.split(model, nnx.Param, nnx.RngState, ...)
+
+    def merged(trees: Sequence[Any]) -> Any:
+        states = [jax.tree.map(lambda leaf: leaf, state) for state in (learnt, rest, streams)]
+        for state, tree in zip(states, trees, strict=False):
+            nnx.replace_by_pure_dict(state, tree)
+        return nnx.merge(definition, *states)
+
+    both = _from_tree([nnx.to_pure_dict(learnt), nnx.to_pure_dict(rest)], merged, _parameters(source))
+    roles: dict[str, Role] = {
+        n[2:]: role if n.startswith("0.") else "buffer" for n, role in both.roles.items()
+    }
+    return Model({n[2:]: array for n, array in both.weights.items()}, roles, both.bound, both.parameters)

@@ -1,0 +1,231 @@
+"""A JAX model as a `Source`. Its graph is one node, which holds the function as StableHLO."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from tapwise_export.archive import MAX_JSON
+from tapwise_export.compiling.targets import PLATFORMS
+from tapwise_export.errors import ExportError, TooLargeError, summary
+from tapwise_export.manifest import Weight
+from tapwise_export.onnx_file.draft import Draft
+from tapwise_export.sources import Capture
+from tapwise_export.sources.axes import Dynamic, Limits, input_specs, limited
+from tapwise_export.sources.formulas import expression_of
+from tapwise_export.sources.jax import to_onnx
+from tapwise_export.sources.jax.models import Model, is_array, path_name
+from tapwise_export.storage import Arrays
+from tapwise_export.symbolic_sizes import symbolic_sizes
+from tapwise_lowering import guards
+from tapwise_lowering.dtypes import dtype_named, is_float, refuse_narrowing
+from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_lowering.graph import Graph, Node, Ref, TensorSpec
+from tapwise_lowering.rules import stablehlo
+from tapwise_lowering.signature import axis_sizes, shape_at
+
+MAX_MODULE = MAX_JSON - (1 << 20)
+"""Characters of the encoded module, which lies in graph.json."""
+
+
+class JaxSource:
+    def __init__(
+        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: Dynamic, limits: Limits
+    ) -> None:
+        self._model, self._limits, self._wide = (
+            model,
+            limits,
+            jax.dtypes.canonicalize_dtype(np.int64) == np.int64,
+        )
+        self._leaves, self._structure = jax.tree.flatten((tuple(args), dict(kwargs)))
+        self._places: dict[str, int] = {}
+        for at, (path, leaf) in enumerate(jax.tree.flatten_with_path((tuple(args), dict(kwargs)))[0]):
+            if is_array(leaf) and self._places.setdefault(self._input_name(path, len(args)), at) != at:
+                raise InputError(f"two inputs would be named {self._input_name(path, len(args))!r}")
+        if not self._places:
+            raise InputError("the example arguments hold no array, so the model would have no input")
+        self.sample = _on_host("input", {name: self._leaves[at] for name, at in self._places.items()})
+        self._weights = _on_host("weight", model.weights)
+        if shared := sorted(self.sample.keys() & self._weights.keys()):
+            raise InputError(f"{shared[0]!r} names both an input and a weight; rename one")
+        self._specs = input_specs(self.sample, dynamic)
+
+    def _input_name(self, path: Sequence[Any], count: int) -> str:
+        if path[0].idx == 1:
+            return path_name(path[1:], "_")
+        at, names = path[1].idx, self._model.parameters
+        stem = names[at] if at < len(names) else "input" if count == 1 else f"input_{at}"
+        return "_".join(filter(None, [stem, path_name(path[2:], "_")]))
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        return {"jax": jax.__version__}
+
+    def _call(self, *arrays: Array) -> dict[str, Array]:
+        """Takes the weights, then the inputs."""
+        count = len(self._weights)
+        given = dict(zip(self._places.values(), arrays[count:], strict=True))
+        args, kwargs = self._structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(self._leaves))
+        leaves = jax.tree.flatten_with_path(self._model.bound(arrays[:count])(*args, **kwargs))[0]
+        outputs = {}
+        for path, leaf in leaves:
+            keyed = path and not isinstance(path[0], jax.tree_util.SequenceKey)
+            outputs["_".join(filter(None, ["" if keyed else "output", path_name(path, "_")]))] = (
+                jax.numpy.asarray(leaf)
+            )
+        if not outputs or len(outputs) < len(leaves):
+            raise ExportError("the function must return at least one array, and each under a name of its own")
+        return outputs
+
+    @cached_property
+    def _outputs(self) -> list[str]:
+        names: list[str] = []
+        with self._mode("fails on the sample"):
+            jax.eval_shape(
+                lambda *xs: names.extend(self._call(*xs)), *self._weights.values(), *self.sample.values()
+            )
+        return names
+
+    def _flat(self, *arrays: Array) -> tuple[Array, ...]:
+        return tuple(self._call(*arrays).values())
+
+    @contextmanager
+    def _mode(self, failure: str) -> Iterator[None]:
+        """The caller's 64-bit mode, and full precision: a GPU's default would be TF32, and a TPU's bfloat16."""
+        cpu = jax.devices("cpu")[0]
+        try:
+            with jax.enable_x64(self._wide), jax.default_matmul_precision("highest"), jax.default_device(cpu):
+                yield
+        except TapwiseError:
+            raise
+        except Exception as error:  # the user's code
+            raise ExportError(f"the JAX function {failure}: {summary(error)}") from error
+
+    def capture(self) -> Capture:
+        return self._inference
+
+    @cached_property
+    def _inference(self) -> Capture:
+        return self._capture(self._specs)
+
+    def capture_training(self) -> Capture:
+        """The same function, with a dynamic batch if it allows one."""
+        size = self._specs[0].shape[:1]
+        if size and isinstance(size[0], int) and not any("batch" in spec.shape for spec in self._specs):
+            try:
+                return self._capture(
+                    [
+                        replace(s, shape=("batch", *s.shape[1:])) if s.shape[:1] == size else s
+                        for s in self._specs
+                    ]
+                )
+            except TapwiseError:  # the function fixes its batch size
+                pass
+        return self._inference
+
+    def _capture(self, specs: Sequence[TensorSpec]) -> Capture:
+        names, sizes = self._outputs, axis_sizes(specs, {name: a.shape for name, a in self.sample.items()})
+        values = tuple(f"input_{at}" for at in range(len(specs)))
+        weights = {f"weight_{at}": name for at, name in enumerate(self._weights)}
+        roles = {
+            n: Weight(self._model.roles[n], a.dtype.name, list(a.shape)) for n, a in self._weights.items()
+        }
+        bare = Graph(tuple(specs), (), tuple(("ge", axis, 1) for axis in sizes), values, weights, (), ())
+        graph = limited(Capture(bare, {}, {}, sizes), self._limits, self.sample).graph
+        symbolic = symbolic_sizes(graph, sizes) if sizes else {}
+        advice = " with those dynamic axes (limits= can give one a multiple or a minimum)" if sizes else ""
+        with self._mode(f"cannot be exported{advice}"):
+            arguments = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in self._weights.values()]
+            arguments += [jax.ShapeDtypeStruct(shape_at(spec, symbolic), spec.dtype) for spec in specs]
+            exported = jax.export.export(jax.jit(self._flat), platforms=PLATFORMS)(*arguments)
+            module = _encoded(exported)
+        call = Node("call", stablehlo.CALL, tuple(map(Ref, [*weights, *values])), {"module": module})
+        stablehlo.check_calls([call])
+        outputs = tuple(
+            TensorSpec(
+                name, dtype_named(y.dtype.name), tuple(expression_of(size, symbolic) for size in y.shape)
+            )
+            for name, y in zip(names, exported.out_avals, strict=True)
+        )
+        parts = [
+            Node(f"output_{at}", "getitem", (Ref("call"), at), dtype=s.dtype) for at, s in enumerate(outputs)
+        ]
+        graph = replace(
+            graph,
+            guards=guards.simplified(graph.guards),
+            outputs=outputs,
+            nodes=(call, *parts),
+            output_values=tuple(Ref(part.name) for part in parts),
+        )
+        return Capture(graph, self._weights, roles, sizes, limits=graph.guards)
+
+    def onnx_draft(self) -> Draft:
+        with self._mode("cannot be converted by jax2onnx"):
+            return to_onnx.draft(self._flat, self._weights, self._specs, self._wide)
+
+    @cached_property
+    def _jitted(self) -> Any:
+        return jax.jit(self._flat)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        with self._mode("fails"):
+            results = self._jitted(*self._weights.values(), *(inputs[name] for name in self._places))
+            return dict(zip(self._outputs, map(np.asarray, results), strict=True))
+
+    def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        return self.run(inputs), {}
+
+    def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
+        def pulled_back(values: dict[str, Array], grads: dict[str, Array]) -> Any:
+            def chosen(varied: dict[str, Array]) -> dict[str, Array]:
+                outputs = self._call(*((values | varied)[name] for name in (*self._weights, *self._places)))
+                return {name: outputs[name] for name in grads}
+
+            return jax.vjp(chosen, {name: values[name] for name in wrt})[1](grads)[0]
+
+        with self._mode("has no gradients"):
+            return {
+                name: np.asarray(g) for name, g in jax.jit(pulled_back)(self._weights | inputs, grads).items()
+            }
+
+    def in_float64(self, nudges: Arrays | None = None) -> "JaxSource":
+        def wide(name: str, array: Any) -> Any:
+            return (
+                np.asarray(array.astype(np.float64) + (nudges or {}).get(name, 0))
+                if is_float(array.dtype)
+                else array
+            )
+
+        given = {at: wide(name, self.sample[name]) for name, at in self._places.items()}
+        args, kwargs = self._structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(self._leaves))
+        model = replace(
+            self._model, weights={name: wide(name, array) for name, array in self._weights.items()}
+        )
+        with jax.enable_x64(True):
+            return JaxSource(model, args, kwargs, {}, {})
+
+
+def _on_host(kind: str, arrays: Mapping[str, Any]) -> Arrays:
+    for name, array in arrays.items():
+        refuse_narrowing(f"{kind} {name!r}", dtype_named(array.dtype.name))
+    return {name: np.asarray(array) for name, array in arrays.items()}
+
+
+def _encoded(exported: jax.export.Exported) -> str:
+    try:
+        module = stablehlo.encoded(exported, differentiable=True)
+    except ValueError as error:
+        if not stablehlo.is_not_differentiable(error):
+            raise
+        module = stablehlo.encoded(exported, differentiable=False)
+    if len(module) > MAX_MODULE:
+        raise TooLargeError(
+            f"the function's StableHLO is over the limit of {MAX_MODULE} bytes. Arrays that it closes over are "
+            "stored in it, so pass those as weights=."
+        )
+    return module

@@ -1,0 +1,100 @@
+"""An ONNX model as a `Source`. ONNX Runtime gives the numbers that every form must match."""
+
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+import onnx
+import onnx_ir as ir
+
+from tapwise_export.errors import ExportError
+from tapwise_export.manifest import Status
+from tapwise_export.onnx_file.runtime import VERSIONS, Reference
+from tapwise_export.onnx_file.weights import save
+from tapwise_export.probes import Probe
+from tapwise_export.sources import Capture
+from tapwise_export.sources.onnx.importer import Imported
+from tapwise_export.sources.onnx.roles import roles_of
+from tapwise_export.sources.onnx.shapes import with_shapes
+from tapwise_export.storage import Arrays
+from tapwise_export.verification import Verifier
+from tapwise_lowering.dtypes import FLOAT32
+from tapwise_lowering.graph import TensorSpec
+from tapwise_lowering.signature import axis_sizes
+
+
+class OnnxSource:
+    versions: Mapping[str, str] = VERSIONS
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        file: Path | None,
+        imported: Imported,
+        sample: Arrays,
+        specs: Sequence[TensorSpec],
+        asked: Collection[str],
+    ) -> None:
+        """`file` holds this very model, if one does. `asked` names the axes that must stay dynamic."""
+        self._model, self._file, self._imported, self._asked = model, file, imported, asked
+        self.fixed = {name: sample[name] for name in imported.deciding}
+        self.sample = {name: array for name, array in sample.items() if name not in self.fixed}
+        self._specs = [spec for spec in specs if spec.name in self.sample]
+
+    def capture(self) -> Capture:
+        return self._capture
+
+    capture_training = capture  # a file holds one mode, so batch norm keeps its statistics
+
+    @cached_property
+    def _capture(self) -> Capture:
+        imported = self._imported
+        outputs = [TensorSpec(name, FLOAT32, ()) for name in imported.outputs]  # until they are traced
+        draft = imported.graph(self._specs, outputs, self.fixed)
+        graph = with_shapes(draft, imported.weights, self.sample, self._asked)
+        roles = roles_of(imported, {tensor.name for tensor in self._model.graph.initializer})
+        sizes = axis_sizes(graph.inputs, {name: array.shape for name, array in self.sample.items()})
+        return Capture(graph, imported.weights, roles, sizes, limits=graph.guards)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        if self._file is not None:
+            return Reference(self._file)
+        with tempfile.TemporaryDirectory() as folder:
+            save(ir.from_proto(self._model), Path(folder) / "model.onnx")
+            return Reference(Path(folder) / "model.onnx")
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._reference.run(inputs | self.fixed)
+
+    def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        return self.run(inputs), {}
+
+    def write_onnx(
+        self, verifier: Verifier, admitted: Sequence[Probe], path: Path
+    ) -> tuple[Status, dict[str, str]]:
+        """The user's own model, with the inputs that were specialised on as constants."""
+        model = ir.from_proto(self._model)
+        for value in [value for value in model.graph.inputs if value.name in self.fixed]:
+            model.graph.inputs.remove(value)
+            value.const_value = ir.tensor(self.fixed[str(value.name)], name=value.name)
+            model.graph.register_initializer(value)
+            model.ir_version = max(model.ir_version, 4)  # before that, an initializer had to be an input
+        save(model, path)
+        written = Reference(path)
+        checks = verifier.check(
+            "the bundle's ONNX file", lambda probe: written.run(probe.inputs), verifier.required
+        )
+        held = {name: name for name, weight in verifier.capture.roles.items() if weight.role != "constant"}
+        return Status("verified", checks=checks), held
+
+    def onnx_draft(self) -> NoReturn:
+        raise ExportError("an ONNX file is stored as it is, with no draft")
+
+    def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> NoReturn:
+        raise ExportError("ONNX Runtime computes no gradients")
+
+    def in_float64(self, nudges: Arrays | None = None) -> NoReturn:
+        raise ExportError("ONNX Runtime lacks most float64 kernels")
