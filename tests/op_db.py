@@ -50,7 +50,9 @@ def _edges(info):
     grid = torch.tensor([*itertools.product(values, repeat=_operands(info))])
     tensors = [column.clone().requires_grad_(info.supports_autograd) for column in grid.T]
     first = next(iter(_own(torch.float32, info)))
-    yield SampleInput(tensors[0], args=(*tensors[1:], *first.args[len(tensors) - 1 :]), kwargs=first.kwargs, name="edges")
+    yield SampleInput(
+        tensors[0], args=(*tensors[1:], *first.args[len(tensors) - 1 :]), kwargs=first.kwargs, name="edges"
+    )
 
 
 def _promotion(info):

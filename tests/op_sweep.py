@@ -56,7 +56,9 @@ class Sample(torch.nn.Module):
         leaves, tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         slots = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         # Not attributes, which torch.export would search for tensors.
-        self.case = SimpleNamespace(info=info, sample=sample, leaves=leaves, tree=tree, slots=slots, outcome=outcome)
+        self.case = SimpleNamespace(
+            info=info, sample=sample, leaves=leaves, tree=tree, slots=slots, outcome=outcome
+        )
 
     def tensors(self):
         return [self.case.leaves[slot] for slot in self.case.slots]
@@ -94,7 +96,9 @@ class Sample(torch.nn.Module):
         grads = {}
         if incoming and varied:
             reached = [outputs[n] for n in incoming]
-            found = torch.autograd.grad(reached, [*varied.values()], [*incoming.values()], materialize_grads=True)
+            found = torch.autograd.grad(
+                reached, [*varied.values()], [*incoming.values()], materialize_grads=True
+            )
             grads = {n: to_numpy(grad.to_dense().clone()) for n, grad in zip(varied, found, strict=True)}
         return [to_numpy(y) for y in outputs], {n: to_numpy(g) for n, g in incoming.items() if grads}, grads
 
@@ -192,16 +196,26 @@ def _compare(batch):
         return outputs, pull_back(incoming)[0]
 
     with full_width():
-        outputs, grads = jax.jit(both, compiler_options=QUICK_COMPILE)(capture.weights, source.sample, incoming)
-    for n, (sample, (expected, cotangents, expected_grads)) in enumerate(zip(batch.samples, references, strict=True)):
-        faults = [f"output {k} {f}" for k, y in enumerate(expected) if (f := sample.fault(outputs[f"sample{n}_{k}"], y))]
+        outputs, grads = jax.jit(both, compiler_options=QUICK_COMPILE)(
+            capture.weights, source.sample, incoming
+        )
+    for n, (sample, (expected, cotangents, expected_grads)) in enumerate(
+        zip(batch.samples, references, strict=True)
+    ):
+        faults = [
+            f"output {k} {f}"
+            for k, y in enumerate(expected)
+            if (f := sample.fault(outputs[f"sample{n}_{k}"], y))
+        ]
         for k, grad in expected_grads.items():
             fault = sample.fault(grads[f"tensors_{n}_{k}"], grad, defined=np.isfinite(expected[0]))
             if fault and sample.case.info.name in FAULTY_AUTOGRAD:
                 grad = exact_transpose(partial(sample.of_one, k), to_numpy(tensors[n][k]), cotangents[0])
                 fault = _fault(grads[f"tensors_{n}_{k}"], grad)
             if fault and sample.case.info.name in ROUNDING_AUTOGRAD:
-                fault = _fault(grads[f"tensors_{n}_{k}"], sample.reference(wide=True)[2][k].astype(grad.dtype))
+                fault = _fault(
+                    grads[f"tensors_{n}_{k}"], sample.reference(wide=True)[2][k].astype(grad.dtype)
+                )
             faults += [f"gradient {k} {fault}"] if fault else []
         outcome = sample.case.outcome
         outcome.wrong += [f"{'; '.join(faults)}: {sample}"] if faults else []

@@ -51,7 +51,9 @@ def segformer_b0():
     from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
     model = SegformerForSemanticSegmentation(SegformerConfig(num_labels=150))
-    return Case(model, {"pixel_values": torch.randn(2, 3, 128, 160)}, {"pixel_values": PICTURES}, (1, 3, 192, 96))
+    return Case(
+        model, {"pixel_values": torch.randn(2, 3, 128, 160)}, {"pixel_values": PICTURES}, (1, 3, 192, 96)
+    )
 
 
 def depth_anything():
@@ -63,14 +65,18 @@ def depth_anything():
             # The library's own start gives depths near 0, which any tolerance would pass.
             torch.nn.init.kaiming_normal_(layer.weight)
     model.head.conv3.weight.data.abs_()
-    return Case(model, {"pixel_values": torch.randn(2, 3, 112, 140)}, {"pixel_values": PICTURES}, (1, 3, 168, 98))
+    return Case(
+        model, {"pixel_values": torch.randn(2, 3, 112, 140)}, {"pixel_values": PICTURES}, (1, 3, 168, 98)
+    )
 
 
 def segresnet_3d():
     from monai.networks.nets import SegResNet
 
     axes = {0: "batch", 2: "depth", 3: "height", 4: "width"}
-    return Case(SegResNet(spatial_dims=3), {"x": torch.randn(2, 1, 16, 24, 32)}, {"x": axes}, (1, 1, 32, 16, 40))
+    return Case(
+        SegResNet(spatial_dims=3), {"x": torch.randn(2, 1, 16, 24, 32)}, {"x": axes}, (1, 1, 32, 16, 40)
+    )
 
 
 def autoencoder_kl():

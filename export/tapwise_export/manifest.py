@@ -43,7 +43,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Status:
-    state: Literal["verified", "not run", "absent"]
+    state: Literal["verified", "self-checked", "not run", "absent"]
     reason: str = ""
     checks: list[Check] = field(default_factory=list)
 

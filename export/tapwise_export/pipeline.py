@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from tapwise_export import manifest as layout
-from tapwise_export import gradient_check, stablehlo, storage
+from tapwise_export import gradient_check, rows, stablehlo, storage, training_check
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling.hardware import version_of
@@ -73,6 +73,7 @@ def export(
     graph, xla, admitted = verifier.graph()
     completed = None if processing is None else _completed(processing, graph, verifier.sample.sizes)
     statuses = {"xla": xla, "onnx": _NOT_ASKED}
+    batching = rows.check(graph, source.sample, verifier.sample.sizes, source.run)
     try:
         with storage.atomic_folder(path, force) as folder:
             initializers: dict[str, str] = {}
@@ -96,7 +97,7 @@ def export(
                 inputs=list(graph.inputs),
                 outputs=list(graph.outputs),
                 weights=capture.roles,
-                formats=statuses,
+                formats=statuses | {rows.STATUS: batching},
                 onnx_initializers=initializers,
                 stablehlo=files,
                 train_graph=train_graph,
@@ -163,7 +164,7 @@ def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None
         training = verifier.source.capture_training()
         if training.graph == verifier.source.capture().graph:
             return capture, layout.GRAPH, Status("verified", "the same graph as for inference")
-        status = verifier.training(training)
+        training, status = training_check.with_single_rows(verifier, training, verifier.training(training))
     except TapwiseError as error:  # a model that cannot train can still serve
         return capture, None, Status("absent", str(error))
     storage.write_json(folder / layout.TRAIN_GRAPH, training.graph.to_json())

@@ -47,7 +47,9 @@ def test_a_wrong_rule_whose_values_are_too_small_to_show_it(export, monkeypatch)
 
 
 def test_a_wrong_gradient(export, monkeypatch):
-    monkeypatch.setitem(RULES, "aten.tanh.default", Rule(lambda x: lax.stop_gradient(lax.tanh(x)), random=False))
+    monkeypatch.setitem(
+        RULES, "aten.tanh.default", Rule(lambda x: lax.stop_gradient(lax.tanh(x)), random=False)
+    )
     found = cause(export, Model(), noise(3, 4), formats=["stablehlo"])
     assert TANH in found
     assert "in the gradient of" in found

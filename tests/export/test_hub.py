@@ -15,7 +15,11 @@ SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "in
 def bert(folder):
     config = transformers.BertConfig(vocab_size=50, max_position_embeddings=32, **SMALL)
     transformers.BertForSequenceClassification(config).save_pretrained(folder)
-    return ["input_ids: int64[batch, length]", "attention_mask: int64[batch, length]", "token_type_ids: int64[batch, length]"]
+    return [
+        "input_ids: int64[batch, length]",
+        "attention_mask: int64[batch, length]",
+        "token_type_ids: int64[batch, length]",
+    ]
 
 
 def t5(folder):
@@ -41,7 +45,12 @@ def vit(folder):
 
 
 def wav2vec2(folder):
-    stem = {"conv_dim": (4, 4), "conv_stride": (5, 4), "conv_kernel": (10, 4), "num_conv_pos_embedding_groups": 2}
+    stem = {
+        "conv_dim": (4, 4),
+        "conv_stride": (5, 4),
+        "conv_kernel": (10, 4),
+        "num_conv_pos_embedding_groups": 2,
+    }
     config = transformers.Wav2Vec2Config(num_conv_pos_embeddings=4, **stem, **SMALL)
     transformers.Wav2Vec2ForCTC(config).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor(sampling_rate=400).save_pretrained(folder)

@@ -92,7 +92,9 @@ def test_another_process_has_the_rule_only_from_a_plug_in(export, tmp_path, monk
     np.save(tmp_path / "x.npy", x)
     paths = os.pathsep.join([str(installed(tmp_path, PLUG_IN)), *sys.path])
     command = ["run", bundle.path, "--input", f"x={tmp_path / 'x.npy'}", "-o", tmp_path / "y.npz"]
-    subprocess.run([sys.executable, "-m", "tapwise", *command], env={**os.environ, "PYTHONPATH": paths}, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "tapwise", *command], env={**os.environ, "PYTHONPATH": paths}, check=True
+    )
     assert_matches(np.load(tmp_path / "y.npz")["output"], in_torch(swish, x))
     monkeypatch.syspath_prepend(tmp_path)
     assert plugins.fingerprints(bundle.graph.nodes)[NAME] != own[NAME]

@@ -6,7 +6,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import tapwise
-from tests.support import Call, Many, assert_matches, in_torch, noise, onnx_ops, run_onnx, to_numpy, torch_grads
+from tests.support import (
+    Call,
+    Many,
+    assert_matches,
+    in_torch,
+    noise,
+    onnx_ops,
+    run_onnx,
+    to_numpy,
+    torch_grads,
+)
 
 slow = pytest.mark.conformance
 FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
@@ -14,7 +24,9 @@ FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
 
 def assert_verified(bundle, forms=FORMS):
     statuses = {form: bundle.manifest.formats[form] for form in forms}
-    assert {form: (s.state, s.reason) for form, s in statuses.items()} == dict.fromkeys(forms, ("verified", ""))
+    assert {form: (s.state, s.reason) for form, s in statuses.items()} == dict.fromkeys(
+        forms, ("verified", "")
+    )
 
 
 def assert_same(bundle, model, x):
@@ -29,11 +41,15 @@ def assert_same(bundle, model, x):
     if bundle.manifest.formats["onnx"].state != "absent":
         assert_matches(run_onnx(bundle, {given: x})[name], expected)
     grad = noise(*expected.shape, seed=1)
-    assert_matches(bundle.backward({given: x}, {name: grad}, [given])[given], torch_grads(first, [x], grad)[0])
+    assert_matches(
+        bundle.backward({given: x}, {name: grad}, [given])[given], torch_grads(first, [x], grad)[0]
+    )
 
 
 RECURRENT = [
-    pytest.param(lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, dropout=0.1), "LSTM", id="lstm"),
+    pytest.param(
+        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, dropout=0.1), "LSTM", id="lstm"
+    ),
     pytest.param(lambda: nn.GRU(3, 4, batch_first=True, bidirectional=True), "GRU", marks=slow, id="gru"),
     pytest.param(lambda: nn.RNN(3, 4, batch_first=True, bias=False), "RNN", marks=slow, id="tanh"),
     pytest.param(lambda: nn.RNN(3, 4, 2, "relu", batch_first=True), "RNN", marks=slow, id="relu"),
@@ -61,7 +77,12 @@ class Branching(nn.Module):
         self.linear = nn.Linear(3, 3)
 
     def forward(self, x):
-        return torch.cond(x.sum() > 0, lambda x: F.softplus(self.linear(x)), lambda x: F.pad(x[:, 1:], (1, 0), "reflect"), (x,))
+        return torch.cond(
+            x.sum() > 0,
+            lambda x: F.softplus(self.linear(x)),
+            lambda x: F.pad(x[:, 1:], (1, 0), "reflect"),
+            (x,),
+        )
 
 
 def test_cond_takes_the_branch_that_the_data_picks(export):
@@ -78,7 +99,9 @@ class Growing(nn.Module):
 
     def forward(self, x):
         turns, x = torch.while_loop(
-            lambda turns, x: x.sum() < 10, lambda turns, x: (turns + 1, x * self.rate + x.sin() / 99), (torch.tensor(0), x)
+            lambda turns, x: x.sum() < 10,
+            lambda turns, x: (turns + 1, x * self.rate + x.sin() / 99),
+            (torch.tensor(0), x),
         )
         return x, turns
 
@@ -127,7 +150,9 @@ class Layers(nn.Module):
         super().__init__()
         self.words, self.bags = nn.Embedding(9, 8, padding_idx=0), nn.EmbeddingBag(9, 8)
         self.encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        self.norms = nn.Sequential(nn.RMSNorm(8), nn.BatchNorm1d(5), nn.LocalResponseNorm(2), nn.InstanceNorm1d(5))
+        self.norms = nn.Sequential(
+            nn.RMSNorm(8), nn.BatchNorm1d(5), nn.LocalResponseNorm(2), nn.InstanceNorm1d(5)
+        )
         self.conv = nn.utils.parametrizations.weight_norm(nn.ConvTranspose1d(5, 5, 1))
         self.head = nn.Linear(8, 9, bias=False)
         self.head.weight = self.words.weight

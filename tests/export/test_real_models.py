@@ -18,7 +18,10 @@ def test_real_model(name, tmp_path):
     for form in ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward"):
         assert bundle.manifest.formats[form].state == "verified", bundle.manifest.formats[form]
 
-    inputs = {spec.name: np.resize(np.asarray(kwargs[spec.name]).ravel()[::-1], shape) for spec in bundle.graph.inputs}
+    inputs = {
+        spec.name: np.resize(np.asarray(kwargs[spec.name]).ravel()[::-1], shape)
+        for spec in bundle.graph.inputs
+    }
     with torch.no_grad():
         result = model.eval()(**(kwargs | {key: torch.tensor(x) for key, x in inputs.items()}))
     expected = [to_numpy(y) for y in pytree.tree_leaves(result)]

@@ -74,13 +74,17 @@ FAMILIES = {
         "item": lambda x: x.int() * x.max().item() + x[:, (x[0, 0, 0, 0] > 99).long().item(), None],
         "storage": lambda x: x[1:].mT.as_strided((3, 4), (5, 2)),
         "permuted_storage": lambda x: (x.mT * 2).as_strided((3, 4), (5, 2), 1),
-        "ties": lambda x: x.round().cummax(3).indices + x.round().sort(dim=3, descending=True, stable=True)[1],
+        "ties": lambda x: (
+            x.round().cummax(3).indices + x.round().sort(dim=3, descending=True, stable=True)[1]
+        ),
     },
     "backward_ops": {
         "convolution": lambda x: aten.convolution_backward(
             x[:, :2, :5, :6], x, x[:, :, :2, :2], [2], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
         ),
-        "pool": lambda x: aten.avg_pool2d_backward(x[..., :3, :3], x, [2, 2], [2, 2], [0, 0], False, True, None),
+        "pool": lambda x: aten.avg_pool2d_backward(
+            x[..., :3, :3], x, [2, 2], [2, 2], [0, 0], False, True, None
+        ),
         "embedding": lambda x: aten.embedding_dense_backward(x[0, :, 0], torch.tensor(INDEX), 3, -1, False),
     },
     "reduction": {
@@ -152,7 +156,9 @@ GONE_AFTER_CAPTURE = {
 
 
 def test_every_core_op_has_a_rule_or_a_decomposition():
-    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    names = [
+        name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")
+    ]
     ops = [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in names]
     core = {str(op) for op in ops if torch.Tag.core in op.tags}
     assert len(core) > 180

@@ -62,10 +62,16 @@ class Job:
 
     def run(self, handles=None):
         compiler = partial(executable.compile_traced, device=devices.CPU, what="the training step")
-        self.learner = getattr(self, "learner", None) or Learner(self.plan.step, handles or jax.devices()[:1], compiler)
+        self.learner = getattr(self, "learner", None) or Learner(
+            self.plan.step, handles or jax.devices()[:1], compiler
+        )
         with ExitStack() as held:
-            readers = [self.opened(held, p) for p in (self.plan.parts.training, self.plan.parts.validation) if p]
-            return Loop(self.plan, self.learner, readers, self.keeper, self.events.append).run(self.bundle.weights)
+            readers = [
+                self.opened(held, p) for p in (self.plan.parts.training, self.plan.parts.validation) if p
+            ]
+            return Loop(self.plan, self.learner, readers, self.keeper, self.events.append).run(
+                self.bundle.weights
+            )
 
     @property
     def losses(self):

@@ -60,7 +60,9 @@ def in_pytorch(model, make_optimizer, steps, loss=F.mse_loss, x=X, y=Y, before_s
         optimizer.zero_grad()
         count, total = sum(len(x[rows]) for rows in step), 0
         for rows in step:
-            (part := loss(model(torch.tensor(x[rows])), torch.tensor(y[rows])) * len(x[rows]) / count).backward()
+            (
+                part := loss(model(torch.tensor(x[rows])), torch.tensor(y[rows])) * len(x[rows]) / count
+            ).backward()
             total += part.item()
         before_step(model)
         optimizer.step()
@@ -88,7 +90,9 @@ def assert_same_weights(weights, model, tolerance=2e-5):
 def test_50_steps_of_a_unet_follow_pytorch(tmp_path, unet, ours, theirs):
     x = noise(12, 3, 16, 16)
     y = (x.sum(1) > 0).astype(np.int64)
-    job = Job(tmp_path, unet[1], tensors(x=x, y=y), loss="cross_entropy", optimizer=ours, batch_size=4, steps=50)
+    job = Job(
+        tmp_path, unet[1], tensors(x=x, y=y), loss="cross_entropy", optimizer=ours, batch_size=4, steps=50
+    )
     job.run()
     curve = in_pytorch(copy.deepcopy(unet[0]).train(), theirs, in_order(4, 50, 12), F.cross_entropy, x, y)
     print(f"largest gap: {np.abs(np.subtract(job.losses, curve)).max() / curve[0]:.1e} of the first loss")
@@ -103,13 +107,22 @@ def test_50_steps_of_a_unet_follow_pytorch(tmp_path, unet, ours, theirs):
             {"name": "sgd", "lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1},
             lambda p: torch.optim.SGD(p, 0.1, 0.8, weight_decay=0.1, nesterov=True),
         ),
-        ({"name": "adam", "lr": 0.05, "weight_decay": 0.1}, lambda p: torch.optim.Adam(p, 0.05, weight_decay=0.1)),
-        ({"name": "adamw", "lr": "5e-2", "betas": [0.5, 0.9]}, lambda p: torch.optim.AdamW(p, 0.05, (0.5, 0.9))),
+        (
+            {"name": "adam", "lr": 0.05, "weight_decay": 0.1},
+            lambda p: torch.optim.Adam(p, 0.05, weight_decay=0.1),
+        ),
+        (
+            {"name": "adamw", "lr": "5e-2", "betas": [0.5, 0.9]},
+            lambda p: torch.optim.AdamW(p, 0.05, (0.5, 0.9)),
+        ),
     ],
     ids=["sgd", "adam", "adamw"],
 )
 def test_optimisers_with_a_last_batch_of_one(tmp_path, tied, ours, theirs):
-    job, model = Job(tmp_path, tied[1], DATA, loss="mse", optimizer=ours, batch_size=5, epochs=2), copy.deepcopy(tied[0])
+    job, model = (
+        Job(tmp_path, tied[1], DATA, loss="mse", optimizer=ours, batch_size=5, epochs=2),
+        copy.deepcopy(tied[0]),
+    )
     weights = job.run().weights
     assert job.losses == pytest.approx(in_pytorch(model.train(), theirs, in_order(5, 6)), rel=1e-5)
     assert_same_weights(weights, model)
@@ -117,14 +130,23 @@ def test_optimisers_with_a_last_batch_of_one(tmp_path, tied, ours, theirs):
 
 
 def test_accumulation_clipping_and_freezing(tmp_path, tied):
-    fields = {"batch_size": 3, "accumulate": 2, "clip_norm": 0.05, "freeze": "second.b*", "freeze_batch_norm": True}
+    fields = {
+        "batch_size": 3,
+        "accumulate": 2,
+        "clip_norm": 0.05,
+        "freeze": "second.b*",
+        "freeze_batch_norm": True,
+    }
     job = Job(tmp_path, tied[1], DATA, loss="mse", optimizer={"name": "sgd", "lr": 1}, steps=3, **fields)
     weights, model = job.run().weights, copy.deepcopy(tied[0]).train()
     model.norm.eval()
     model.second.bias.requires_grad_(False)
     steps = [[slice(0, 3), slice(3, 6)], [slice(6, 9), slice(9, 12)], [slice(0, 3), slice(3, 6)]]
     curve = in_pytorch(
-        model, lambda p: torch.optim.SGD(p, 1), steps, before_step=lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.05)
+        model,
+        lambda p: torch.optim.SGD(p, 1),
+        steps,
+        before_step=lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.05),
     )
     assert job.losses == pytest.approx(curve, rel=1e-5)
     assert_same_weights(weights, model)
@@ -132,7 +154,9 @@ def test_accumulation_clipping_and_freezing(tmp_path, tied):
 
 def test_bfloat16_compute_keeps_float32_weights(tmp_path, tied):
     full, half = (
-        Job(tmp_path, tied[1], DATA, loss="mse", optimizer="sgd", steps=2, batch_size=4, precision=p).run().weights
+        Job(tmp_path, tied[1], DATA, loss="mse", optimizer="sgd", steps=2, batch_size=4, precision=p)
+        .run()
+        .weights
         for p in ("full", "bfloat16")
     )
     assert half["first.weight"].dtype == np.float32
@@ -150,7 +174,9 @@ def test_the_models_own_loss(tmp_path, export):
     job.run()
     plain = nn.Linear(3, 2)
     plain.load_state_dict(model.state_dict())
-    assert job.losses == pytest.approx(in_pytorch(plain, torch.optim.SGD, in_order(4, 3, 8), F.l1_loss, x, y), rel=1e-5)
+    assert job.losses == pytest.approx(
+        in_pytorch(plain, torch.optim.SGD, in_order(4, 3, 8), F.l1_loss, x, y), rel=1e-5
+    )
 
 
 def test_a_resumed_job_ends_on_the_same_bits_and_the_seed_decides_them(tmp_path, dropping):
@@ -162,7 +188,9 @@ def test_a_resumed_job_ends_on_the_same_bits_and_the_seed_decides_them(tmp_path,
         assert_matches(array, whole[name], 0)
 
     def first_losses(seed):
-        frozen = Job(tmp_path, dropping, DATA, loss="mse", optimizer={"lr": 0}, batch_size=11, steps=2, seed=seed)
+        frozen = Job(
+            tmp_path, dropping, DATA, loss="mse", optimizer={"lr": 0}, batch_size=11, steps=2, seed=seed
+        )
         frozen.run()
         return frozen.losses
 
@@ -179,13 +207,19 @@ def test_validation_fills_a_fixed_batch_and_keeps_the_best(tmp_path, tied):
     model, rows = copy.deepcopy(tied[0]), job.plan.parts.validation.rows
     model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, strict=False)
     assert (len(rows), len({*rows, *job.plan.parts.training.rows})) == (5, 11)
-    assert notes["validation"]["loss"] == pytest.approx(np.mean((in_torch(model, X[rows]) - Y[rows]) ** 2), rel=1e-5)
+    assert notes["validation"]["loss"] == pytest.approx(
+        np.mean((in_torch(model, X[rows]) - Y[rows]) ** 2), rel=1e-5
+    )
 
 
 def test_a_nan_stops_the_job_and_keeps_the_last_good_checkpoint(tmp_path, tied):
     spoilt = np.where(np.arange(11)[:, None, None, None] == 7, np.float32("nan"), Y)
-    job = Job(tmp_path, tied[1], tensors(x=X, y=spoilt), loss="mse", batch_size=2, steps=5, checkpoint_every=1)
-    with pytest.raises(DivergedError, match=r"loss is NaN at step 4, on rows \[6, 7\]. The checkpoint of step 3 is"):
+    job = Job(
+        tmp_path, tied[1], tensors(x=X, y=spoilt), loss="mse", batch_size=2, steps=5, checkpoint_every=1
+    )
+    with pytest.raises(
+        DivergedError, match=r"loss is NaN at step 4, on rows \[6, 7\]. The checkpoint of step 3 is"
+    ):
         job.run()
     assert job.keeper.notes("last")["step"] == 3
     assert all(np.isfinite(array).all() for array in job.keeper.load("last").values())
@@ -214,7 +248,10 @@ def test_a_model_without_a_training_graph_trains_only_in_eval_mode(tmp_path, tie
     bundle.manifest = replace(bundle.manifest, train_graph=None, formats=formats)
     with pytest.raises(tapwise.InputError, match=r"momentum=None.*`mode: eval`"):
         Job(tmp_path, bundle, DATA, loss="mse")
-    job, model = Job(tmp_path, bundle, DATA, loss="mse", mode="eval", batch_size=4, steps=2), copy.deepcopy(tied[0])
+    job, model = (
+        Job(tmp_path, bundle, DATA, loss="mse", mode="eval", batch_size=4, steps=2),
+        copy.deepcopy(tied[0]),
+    )
     weights = job.run().weights
     in_pytorch(model, torch.optim.AdamW, in_order(4, 2))
     assert_same_weights(weights, model)
@@ -237,7 +274,9 @@ print(json.dumps([gap, "all-reduce" in text, "input_output_alias" in text, "torc
 def test_four_devices_give_what_one_does(tmp_path, dropping):
     (tmp_path / "data").write_bytes(DATA)
     command = [sys.executable, "-c", DATA_PARALLEL, tmp_path, dropping.path]
-    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     gap, *facts = json.loads(done.stdout)
     assert (gap < 1e-5, facts) == (True, [True, True, False])

@@ -93,11 +93,18 @@ def test_metrics():
     said, term = y.argmax(1), Term(Loss("cross_entropy", ignore_index=255), "y", "t")
 
     def figures(term, label):
-        return metrics.figures(jax.device_get(jax.jit(lambda *a: metrics.counts([term], *a))({"y": y}, {"label:t": label})))
+        return metrics.figures(
+            jax.device_get(jax.jit(lambda *a: metrics.counts([term], *a))({"y": y}, {"label:t": label}))
+        )
 
-    overlaps = [((said == c) & (c == IDS))[counted].sum() / ((said == c) | (c == IDS))[counted].sum() for c in range(3)]
+    overlaps = [
+        ((said == c) & (c == IDS))[counted].sum() / ((said == c) | (c == IDS))[counted].sum()
+        for c in range(3)
+    ]
     found = figures(term, SOME_IGNORED)
-    assert [found["accuracy"], found["mean_iou"]] == pytest.approx([(said == IDS)[counted].mean(), np.mean(overlaps)])
+    assert [found["accuracy"], found["mean_iou"]] == pytest.approx(
+        [(said == IDS)[counted].mean(), np.mean(overlaps)]
+    )
     found = figures(Term(Loss("l1"), "y", "t", peak=(2.0,)), SHARES)
     assert found["psnr"] == pytest.approx(10 * np.log10(4 / np.mean((y - SHARES) ** 2)), rel=1e-5)
 
@@ -107,7 +114,11 @@ def test_schedules(name):
     recipe = Recipe("m", "d", optimizer=Optimizer(lr=0.5), schedule=Schedule(name, warmup=4, final_lr=0.1))
     optimizer, schedulers = torch.optim.SGD([torch.zeros(1)], 0.5), torch.optim.lr_scheduler
     warm = schedulers.LinearLR(optimizer, 1 / 4, total_iters=3)
-    decay = schedulers.CosineAnnealingLR(optimizer, 8, 0.1) if name == "cosine" else schedulers.LinearLR(optimizer, 1, 0.2, 8)
+    decay = (
+        schedulers.CosineAnnealingLR(optimizer, 8, 0.1)
+        if name == "cosine"
+        else schedulers.LinearLR(optimizer, 1, 0.2, 8)
+    )
     scheduler = schedulers.SequentialLR(optimizer, [warm, decay], [4])
     for step in range(12):
         assert optimizers.rate(recipe, step, 12) == pytest.approx(scheduler.get_last_lr()[0])

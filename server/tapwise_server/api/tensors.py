@@ -131,5 +131,7 @@ def classified(array: NDArray[Any], count: int, labels: Sequence[str] | None) ->
     named = labels if labels and len(labels) == rows.shape[1] else None
     found = np.empty(best.shape, object)
     for (row, place), index in np.ndenumerate(best):
-        found[row, place] = (f"{rows[row, index]!s}:{index}" + (f":{named[int(index)]}" if named else "")).encode()
+        found[row, place] = (
+            f"{rows[row, index]!s}:{index}" + (f":{named[int(index)]}" if named else "")
+        ).encode()
     return found if array.ndim > 1 else found[0]

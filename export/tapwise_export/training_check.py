@@ -1,0 +1,29 @@
+"""Admits a batch of one to a training graph. Capture rules it out, and an epoch may well end on one."""
+
+from dataclasses import replace
+
+from tapwise_export import probes
+from tapwise_export.manifest import Status
+from tapwise_export.sources import Capture
+from tapwise_export.verification import Verifier
+from tapwise_lowering import guards
+from tapwise_lowering.signature import shape_at
+
+
+def with_single_rows(verifier: Verifier, capture: Capture, status: Status) -> tuple[Capture, Status]:
+    graph = capture.graph
+    axis = graph.inputs[0].shape[0] if graph.inputs[0].shape else None
+    if not isinstance(axis, str):
+        return capture, status
+    sizes = {**capture.traced, axis: 1}
+    if not guards.broken(graph.guards, sizes) or guards.broken(verifier.capture.limits, sizes):
+        return capture, status
+    try:
+        outputs, _ = verifier.source.run_training(probes.inputs_at(graph.inputs, verifier.source.sample, sizes))
+        if any(shape_at(spec, sizes) != outputs[spec.name].shape for spec in graph.outputs):
+            return capture, status
+        checks = verifier.training(replace(capture, traced=sizes)).checks
+    except Exception:  # outside its guards a graph may fail in any way; the size just stays refused
+        return capture, status
+    widened = replace(graph, guards=guards.admit(graph.guards, sizes, [axis]))
+    return replace(capture, graph=widened), replace(status, checks=status.checks + checks)
