@@ -153,6 +153,17 @@ def test_nested_arguments_tied_weights_and_buffers(export):
 
 
 @slow
+def test_embedding_bags_of_every_mode(export):
+    ids, offsets, scales = torch.tensor([1, 2, 4, 1, 3, 0, 1]), torch.tensor([0, 2, 2, 6, 7]), torch.rand(7)
+    functions = {
+        "sum": lambda x: F.embedding_bag(ids, x, offsets, mode="sum", per_sample_weights=scales),
+        "mean": lambda x: F.embedding_bag(ids, x, offsets, include_last_offset=True, padding_idx=1),
+        "max": lambda x: F.embedding_bag(ids, x, offsets, mode="max", padding_idx=-1),
+    }
+    assert_verified(export(Many(functions), noise(5, 3)))
+
+
+@slow
 def test_a_pt2_file_keeps_its_recurrent_layer_whole(export, tmp_path):
     torch.export.save(torch.export.export(nn.GRU(3, 4), (torch.randn(5, 2, 3),)), tmp_path / "gru.pt2")
     bundle = tapwise.export(tmp_path / "gru.pt2", None, tmp_path / "gru")

@@ -21,7 +21,9 @@ class Placeholder(NamedTuple):
     """Which of the op's results the node stands for."""
 
 
-class Placeholders(dict[ir.Node, Placeholder]):
+class Placeholders(dict[int, Placeholder]):
+    """By a number that each node carries, since the nodes of a branch are copied into place."""
+
     def operands(self, args: Sequence[Any]) -> list[ir.Value]:
         found = []
         for arg in args:
@@ -39,7 +41,12 @@ class Placeholders(dict[ir.Node, Placeholder]):
         node = value.producer()
         assert node is not None
         node.domain, node.op_type = "tapwise", "Placeholder"
-        self[node] = Placeholder(op, args, result)
+        node.attributes["number"] = ir.AttrInt64("number", len(self))
+        self[len(self)] = Placeholder(op, args, result)
+
+    def in_graph(self, graph: ir.Graph) -> list[tuple[ir.Node, Placeholder]]:
+        marked = (node for node in graph.all_nodes() if node.domain == "tapwise")
+        return [(node, self[node.attributes["number"].as_int()]) for node in marked]
 
 
 @dataclass(frozen=True)

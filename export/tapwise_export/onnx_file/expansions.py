@@ -120,9 +120,8 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
 
 def expand(draft: Draft) -> None:
     """Replace every placeholder by standard ops."""
-    for node, (op, args, result) in draft.placeholders.items():
-        if node.graph is None:
-            continue
+    for node, (op, args, result) in draft.placeholders.in_graph(draft.model.graph):
+        assert node.graph is not None
         builder = Builder()
         results = EXPANSIONS[op](*_arguments(builder, args, list(node.inputs)))
         value = (results[result] if isinstance(results, tuple) else results).value

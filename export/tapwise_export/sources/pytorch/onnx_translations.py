@@ -1,4 +1,4 @@
-"""ONNX for ops that PyTorch's exporter does not have."""
+"""ONNX for ops that PyTorch's exporter lacks, or writes in a way that ONNX Runtime cannot load."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +13,21 @@ _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,)}
 """Which of PyTorch's gates stands at each of ONNX's places."""
 
 
+def _ints(*values: int) -> Any:
+    return op.Constant(value=ir.tensor(np.array(values, np.int64)))
+
+
 def _recurrent(*args: Any) -> tuple[Any, Any, Any]:
     kind, x, hidden, cell, input_weight, hidden_weight, input_bias, hidden_bias, reverse = args
     size = hidden_weight.shape[1]
-    rows = op.Constant(value=ir.tensor(np.concatenate([np.arange(size) + g * size for g in _GATES[kind]])))
+    rows = _ints(*(gate * size + row for gate in _GATES[kind] for row in range(size)))
 
     def reordered(weight: Any) -> Any:  # in the graph, so that the file's weights stay as they are named
         return op.Unsqueeze(op.Gather(weight, rows), [0])
 
     # ONNX Runtime ends its whole process on an empty batch, so that gets one row, which is dropped again.
     batch = op.Shape(x, start=1, end=2)
-    pads = op.Concat([0], op.Sub(op.Max(batch, [1]), batch), axis=0)
+    pads = op.Concat(_ints(0), op.Sub(op.Max(batch, _ints(1)), batch), axis=0)
 
     def filled(array: Any) -> Any:
         return op.Pad(array, pads, None, [1])
@@ -42,4 +46,36 @@ def _recurrent(*args: Any) -> tuple[Any, Any, Any]:
     return op.Slice(op.Squeeze(y, [1]), [0], batch, [1]), last[0], op.Identity(hidden) if cell is None else last[1]
 
 
-TRANSLATIONS: dict[str, Callable[..., Any]] = {"tapwise.recurrent.default": _recurrent}
+def _embedding_bag(*args: Any) -> tuple[Any, ...]:
+    """One scatter, where the exporter has a loop over the bags."""
+    defaults = (None, None, None, False, 0, False, None, False, None)
+    weight, indices, offsets, _, mode, _, scales, has_end, padding = (*args, *defaults[len(args) :])
+    indices, offsets = (op.Cast(x, to=ir.DataType.INT64) for x in (indices, offsets))
+    length, count = op.Shape(indices), op.Sub(op.Shape(offsets), _ints(int(has_end)))
+
+    def filled(value: float, like: Any, *shape: Any) -> Any:
+        return op.Expand(op.Constant(value=ir.tensor(np.array(value, like.dtype.numpy()))), op.Concat(*shape, axis=0))
+
+    starts = op.ScatterElements(
+        op.Expand(_ints(0), op.Add(length, _ints(1))), offsets, op.Expand(_ints(1), op.Shape(offsets)), reduction="add"
+    )
+    bags = op.Sub(op.Slice(op.CumSum(starts, op.Squeeze(_ints(0))), _ints(0), length), _ints(1))
+    if padding is not None:  # into one more bag, which is dropped
+        bags = op.Where(op.Equal(indices, _ints(padding % weight.shape[0])), count, bags)
+    rows, places, slots = op.Gather(weight, indices), op.Unsqueeze(bags, [1]), op.Add(count, _ints(1))
+    if scales is not None:
+        rows = op.Mul(rows, op.Unsqueeze(scales, [1]))
+    start = filled(-np.inf if mode == 2 else 0, weight, slots, op.Shape(weight, start=1))
+    pooled = op.ScatterElements(start, op.Expand(places, op.Shape(rows)), rows, reduction="max" if mode == 2 else "add")
+    zero, one = filled(0, weight, slots, _ints(1)), filled(1, weight, length, _ints(1))
+    sizes = op.ScatterElements(zero, places, one, reduction="add")
+    pooled = op.Where(op.Greater(sizes, zero), op.Div(pooled, sizes) if mode == 1 else pooled, zero)
+    # The other results serve only PyTorch's own backward pass.
+    return op.Slice(pooled, _ints(0), count, _ints(0)), *(op.Identity(offsets) for _ in range(3))
+
+
+TRANSLATIONS: dict[str, Callable[..., Any]] = {
+    "tapwise.recurrent.default": _recurrent,
+    "aten.embedding_bag.default": _embedding_bag,
+    "aten.embedding_bag.padding_idx": _embedding_bag,
+}

@@ -48,7 +48,7 @@ def _stack(kind: str, whole: Callable[..., Any], *args: Any) -> Any:
     layers, dropout, train, bidirectional, batch_first = args[4:]
     directions, each = 1 + bidirectional, 4 if has_biases else 2
     if len(weights) != layers * directions * each:  # ONNX has no LSTM with a projection
-        return whole(*args)
+        return torch._decomp.decomposition_table[torch.ops.aten.lstm.input](*args)
     hidden, cell = state if kind == "lstm" else (state, None)
     x, ends = x.transpose(0, 1) if batch_first else x, []
     for layer in range(layers):

@@ -52,7 +52,9 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
     try:
         # With gradients off, a model's own `torch.no_grad()` would leave no trace.
         with tracing(), torch.enable_grad():
-            return torch.export.export(flat, tensors, dynamic_shapes=(tuple(dynamic),), strict=False)
+            program = torch.export.export(flat, tensors, dynamic_shapes=(tuple(dynamic),), strict=False)
+        _detach_without_grad(program.graph_module)
+        return program
     except Exception as error:
         cause = summary(error)
         for position, spec in enumerate(specs):
@@ -83,7 +85,6 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     table = {op: parts for op, parts in (decomposed_ops() | dict(own.items())).items() if str(op) not in RULES}
     try:
         with tracing():
-            _detach_without_grad(program.graph_module)
             decomposed: ExportedProgram = program.run_decompositions(table)
     except Exception as error:
         raise ExportError(f"PyTorch could not decompose the model: {summary(error)}") from error
