@@ -114,7 +114,7 @@ def test_sizes_computed_in_floats_get_a_formula_that_is_checked(export):
       scaled = Mul(real, s)
       up = Ceil(scaled)
       new = Cast<to = 7>(up)
-      y = Resize<mode = "linear">(x, , , new)
+      y = Resize(x, , , new)
     }"""
     bundle = export(parsed(text), **ONLY_ONNX)
     assert signature(bundle)[1] == "float32[(3 * n + 3) // 4]"

@@ -152,7 +152,11 @@ def test_grid_sample_far_outside_the_input(sizes):
         ("GridSample", ["x", "g"], {"mode": m, "padding_mode": p, "align_corners": a}) for m, p, a in modes
     ]
     grid = 1.5 * noise(2, *[2] * len(sizes), len(sizes))
-    agree(calls[::5] if len(sizes) == 2 else calls, 20, reference=True, x=noise(2, 2, *sizes), g=grid)
+    if len(sizes) == 2:
+        return agree(calls[::5], 20, x=noise(2, 2, *sizes), g=grid)
+    # ONNX Runtime lacks most of these. The reference departs from it, and from PyTorch, in a cubic's border.
+    calls = [call for call in calls if (call[2]["mode"], call[2]["padding_mode"]) != ("cubic", "border")]
+    return agree(calls, 20, reference=True, x=noise(2, 2, *sizes), g=grid)
 
 
 def test_forms_that_later_opsets_changed():

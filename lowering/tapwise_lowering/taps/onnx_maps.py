@@ -26,6 +26,10 @@ COORDINATES = (
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
+_TIE = 1e-6
+"""ONNX Runtime takes a position this close to halfway for a tie."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class OnnxResize(ResizeMap):
     coordinates: str
@@ -79,7 +83,7 @@ class OnnxNearest(OnnxResize):
 
     def taps(self, xp: Algebra, outputs: Values) -> Taps:
         position = self.position(xp, outputs)
-        half = 0.5 if self.rounding.startswith("round") else 0.0
+        half = 0.5 + _TIE if self.rounding.startswith("round") else 0.0
         downwards = self.rounding in ("floor", "round_prefer_ceil")
         index = xp.floor(position + half) if downwards else 0.0 - xp.floor(half - position)
         index = clip(xp, index, 0.0, xp.number(self.in_size - 1))

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, activations and casts."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce, wraps
@@ -223,7 +224,10 @@ def _hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
 
 def _gelu(x: Array, approximate: str = "none") -> Array:
     choice("approximate", approximate, ("none", "tanh"))
-    return jax.nn.gelu(x, approximate == "tanh")
+    if approximate == "none":
+        return jax.nn.gelu(x, approximate=False)
+    # The same as x / 2 × (1 + tanh(u)), without that sum's cancellation where x is negative.
+    return x * lax.logistic(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
 
 
 def _shrink(x: Array, bias: float = 0.0, lambd: float = 0.5) -> Array:

@@ -56,7 +56,7 @@ def _scatter(x: Array, index: Index, updates: Array, reduction: str) -> Array:
     y: Array = getattr(x.astype(work).at[index], method)(updates.astype(work), mode="drop")
     if reduction == "mean":
         counts = jnp.ones(x.shape, work).at[index].add(1, mode="drop")
-        y = y / counts if is_float(work) else lax.div(y, counts)
+        y = y / counts if is_float(work) else y // counts
     return y.astype(x.dtype)
 
 

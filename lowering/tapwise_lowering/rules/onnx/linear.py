@@ -33,7 +33,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    y = product(a.T if transA else a, b.T if transB else b)
+    y = product(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta:
         y = y + (c if beta == 1 else c.astype(y.dtype) * beta)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.kernels.onnx_windows import Window, padded
 from tapwise_lowering.rules.onnx.known import INT64, Ints, listed
 from tapwise_lowering.rules.onnx.reduction import extremes, root
@@ -70,6 +71,13 @@ def average_pool(
 ) -> Array:
     window, sizes = Window.of(kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
     stated, whole, work = window.padding(sizes), window.whole(sizes, bool(ceil_mode)), accumulator(x.dtype)
+    overhangs = any(
+        all_[1] > own[1] for all_, own in zip(whole, stated, strict=True) if max(window.dilations) > 1
+    )
+    if overhangs and count_include_pad:
+        raise UnsupportedError(
+            "ONNX's tests and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode lets overhang"
+        )
     counted = padded(jnp.ones(sizes, work), stated, bool(count_include_pad))
     counted = padded(counted, [(0, all_[1] - own[1]) for all_, own in zip(whole, stated, strict=True)])
     return (_pooled(padded(x.astype(work), whole), window) / _pooled(counted, window)).astype(x.dtype)

@@ -109,6 +109,14 @@ def _hardmax(x: Array, axis: int) -> Array:
     return lax.broadcasted_iota(INT64, x.shape, axis) == jnp.argmax(x, axis, keepdims=True)
 
 
+def _log_softmax(x: Array, axis: int) -> Array:
+    """The largest term's 1 is kept out of the sum, where it would swallow all that is below 1e-7."""
+    shifted = x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
+    top = shifted == 0
+    rest = jnp.where(top, jnp.expm1(shifted), jnp.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - jnp.log1p(rest + (top.sum(axis, x.dtype, keepdims=True) - 1))
+
+
 def _along_axis(function: Reducer, x: Array, *, axis: int = -1) -> Array:
     y: Array = function(x.astype(accumulator(x.dtype)), axis_in(x.ndim, axis))
     return y.astype(x.dtype)
@@ -120,7 +128,7 @@ def _over_last_axes(function: Reducer, x: Array, *, axis: int = 1) -> Array:
 
 _NORMALISERS: dict[str, Reducer] = {
     "Softmax": jax.nn.softmax,
-    "LogSoftmax": jax.nn.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 for _name, _reducer in _NORMALISERS.items():

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tapwise_lowering import tuning
 from tapwise_lowering.dtypes import DType, accumulator
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.rules.onnx.known import Known, axis_in, single
@@ -12,7 +13,8 @@ from tapwise_lowering.rules.onnx.registry import onnx
 def _numbers(x: Array) -> Array:
     if x.shape[-1] not in (1, 2):
         raise InputError(f"a signal's last axis is 1 for real values or 2 for complex, got {list(x.shape)}")
-    wide = x.astype(accumulator(x.dtype))
+    # In float32 a bin that should be 0 keeps 1e-7 of the largest. Only a CPU does float64 at little cost.
+    wide = x.astype(jnp.float64 if tuning.platform() == "cpu" else accumulator(x.dtype))
     return wide[..., 0] if x.shape[-1] == 1 else lax.complex(wide[..., 0], wide[..., 1])
 
 
