@@ -180,7 +180,8 @@ def _compare(batch):
     source = from_model(batch, (torch.zeros(1), tensors), None, None)
     capture = source.capture()
     references = []
-    for batch.progress.running, sample in enumerate(batch.samples):
+    for number, sample in enumerate(batch.samples):
+        batch.progress.running = number
         references.append(sample.reference())
     batch.progress.running = None
     incoming = {f"sample{n}_{k}": g for n, (_, grads, _) in enumerate(references) for k, g in grads.items()}

@@ -85,8 +85,9 @@ def _cause(source: Source, capture: Capture) -> str | None:
         return None
     if own := source.own_gradients():
         return (
-            f"The model has a backward pass of its own in {', '.join(own)}, and capture keeps only the forward "
-            "one. Make that a custom op and give it a rule (tapwise.register_rule, with jax.custom_vjp)."
+            f"The model has a backward pass of its own in {', '.join(own)}, and capture keeps only the "
+            "forward one. Make that a custom op and give it a rule (tapwise.register_rule, with "
+            "jax.custom_vjp)."
         )
     resizes = 0
     for node, sentence in divergence.in_gradients(capture, source.steps(source.sample)):

@@ -34,7 +34,7 @@ class Session:
 
 
 class Reference:
-    """A model as the source of expected values. Fusions change the numbers of quantized ones, so none is made."""
+    """A model as the source of expected values. Unfused, since fusions change quantized results."""
 
     def __init__(self, path: Path, optimized: bool = False) -> None:
         try:

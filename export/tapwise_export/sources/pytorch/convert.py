@@ -153,10 +153,8 @@ def _guards(
         if node.target is aten._assert_scalar.default and isinstance(node.args[0], fx.Node):
             if not free_unbacked_symbols(condition := node.args[0].meta["val"]):  # else it is about the data
                 yield size_text.parse(str(condition), names)
-        elif node in live and node.target in (
-            aten.squeeze.dims,
-            aten.squeeze.dim,
-        ):  # at size 1 the rank would change
+        elif node in live and node.target in (aten.squeeze.dims, aten.squeeze.dim):
+            # At size 1 the rank would change.
             shape, dims = _shape(node.args[0].meta["val"], names), node.args[1]
             kept = [shape[dim] for dim in ([dims] if isinstance(dims, int) else dims) if shape]
             yield from (("ne", size, 1) for size in kept if size in _shape(node.meta["val"], names))

@@ -52,8 +52,8 @@ def _recurrent(*args: Any) -> tuple[Any, Any, Any]:
 
 def _embedding_bag(*args: Any) -> tuple[Any, ...]:
     """One scatter, where the exporter has a loop over the bags."""
-    defaults = (None, None, None, False, 0, False, None, False, None)
-    weight, indices, offsets, _, mode, _, scales, has_end, padding = (*args, *defaults[len(args) :])
+    defaults: list[Any] = [None, None, None, False, 0, False, None, False, None]
+    weight, indices, offsets, _, mode, _, scales, has_end, padding = [*args, *defaults[len(args) :]]
     indices, offsets = (op.Cast(x, to=ir.DataType.INT64) for x in (indices, offsets))
     length, count = op.Shape(indices), op.Sub(op.Shape(offsets), _ints(int(has_end)))
 

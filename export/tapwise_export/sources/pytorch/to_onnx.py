@@ -56,4 +56,5 @@ def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
     except Exception as error:
         raise ExportError(summary(error)) from error
     assert result is not None
+    assert result.exported_program is not None
     return Draft(result.model, placeholders, stored_names, partial(steps, result.exported_program))

@@ -99,7 +99,7 @@ def normal_around(mean: Any, std: Any = 1, *, key: Array) -> Array:
 
 @aten("randint", "randint.low", random=True)
 def randint(*arguments: Any, dtype: DType = DTYPES["int64"], key: Array) -> Array:
-    low, high, size = (0, *arguments)[-3:]
+    low, high, size = arguments if len(arguments) == 3 else [0, *arguments]
     return jax.random.randint(key, size, low, high, jnp.int64).astype(dtype)
 
 
@@ -110,7 +110,7 @@ def randperm(count: Size, *, dtype: DType = DTYPES["int64"], key: Array) -> Arra
 
 @aten("bernoulli.p", "bernoulli.Tensor", random=True)
 def bernoulli(x: Array, p: Any = 0.5, *, key: Array) -> Array:
-    return (rand(x.shape, key=key) < p).astype(x.dtype)
+    return jnp.less(rand(x.shape, key=key), p).astype(x.dtype)
 
 
 @aten("native_dropout", random=True)

@@ -154,7 +154,7 @@ def _running(function: Callable[..., Array], x: Array, dim: int, *, dtype: DType
 
 
 def _running_logsumexp(x: Array, axis: int) -> Array:
-    """Keeps the largest value apart from the sum under it, or the gradient would round at that value's size."""
+    """Keeps the peak apart from the sum under it, or the gradient would round at the peak's size."""
 
     def share(part: Array, peak: Array) -> Array:
         return jnp.exp(jnp.where(jnp.isinf(peak), 0, part - peak))

@@ -1,4 +1,4 @@
-"""Inverses, linear systems, determinants and Cholesky factors. Where PyTorch raises, these give NaN or inf."""
+"""Inverses, linear systems, determinants and Cholesky factors. Where PyTorch raises: NaN or inf."""
 
 import jax.numpy as jnp
 import numpy as np
