@@ -1,7 +1,7 @@
 """Exports real models, each in a new process, and prints the table of docs/models.md.
 
-    python -m benchmarks.export [MODEL ...]
-    python -m benchmarks.export --against-onnx resnet50
+python -m benchmarks.export [MODEL ...]
+python -m benchmarks.export --against-onnx resnet50
 """
 
 import argparse
@@ -27,7 +27,9 @@ def _models() -> Any:
 
 def _with_tapwise(case: Any, folder: Path) -> dict[str, Any]:
     stages = Stages("Starting")
-    bundle = tapwise.export(case.model, (), folder / "bundle", kwargs=case.kwargs, dynamic=case.dynamic, progress=stages)
+    bundle = tapwise.export(
+        case.model, (), folder / "bundle", kwargs=case.kwargs, dynamic=case.dynamic, progress=stages
+    )
     stages.stop()
     figures = {"seconds": sum(stages.seconds.values()), "stages": stages.seconds, "peak_mb": _peak_mb()}
     import_module("jax").clear_caches()
@@ -42,16 +44,22 @@ def _with_tapwise(case: Any, folder: Path) -> dict[str, Any]:
         **figures,
         "compile": calls[0] - calls[1],
         "errors": [max(check.error for check in statuses[form].checks) for form in _FORMS],
-        "notes": {form: f"{status.state}: {status.reason}" for form, status in statuses.items() if status.reason},
+        "notes": {
+            form: f"{status.state}: {status.reason}" for form, status in statuses.items() if status.reason
+        },
     }
 
 
 def _with_torch_alone(case: Any, folder: Path) -> dict[str, Any]:
     torch = import_module("torch")
     kwargs = {name: torch.as_tensor(x) if hasattr(x, "shape") else x for name, x in case.kwargs.items()}
-    shapes = {name: dict.fromkeys(case.dynamic.get(name, ()), torch.export.Dim.DYNAMIC) or None for name in kwargs}
+    shapes = {
+        name: dict.fromkeys(case.dynamic.get(name, ()), torch.export.Dim.DYNAMIC) or None for name in kwargs
+    }
     started = time.perf_counter()
-    torch.onnx.export(case.model.eval(), (), folder / "model.onnx", kwargs=kwargs, dynamic_shapes=shapes, verbose=False)
+    torch.onnx.export(
+        case.model.eval(), (), folder / "model.onnx", kwargs=kwargs, dynamic_shapes=shapes, verbose=False
+    )
     return {"seconds": time.perf_counter() - started, "peak_mb": _peak_mb()}
 
 
@@ -63,7 +71,9 @@ _EXPORTERS = {"tapwise": _with_tapwise, "torch": _with_torch_alone}
 
 
 def _measured(exporter: str, name: str) -> Any:
-    output = subprocess.check_output([sys.executable, "-m", __spec__.name, "--child", exporter, name], text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-m", __spec__.name, "--child", exporter, name], text=True
+    )
     return json.loads(output.splitlines()[-1])
 
 

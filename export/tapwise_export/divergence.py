@@ -59,7 +59,9 @@ def _on_device(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, dict(values)))
 
 
-def in_graph(capture: Capture, inputs: Arrays, steps: Iterator[Step], override: float | None, platform: str | None) -> str:
+def in_graph(
+    capture: Capture, inputs: Arrays, steps: Iterator[Step], override: float | None, platform: str | None
+) -> str:
     graph, nodes = capture.graph, {node.name: node for node in capture.graph.nodes}
     last_reader = {ref.name: node.name for node in graph.nodes for ref in node.refs()}
     with full_width(), jax.default_device(jax.devices("cpu")[0]), tuned_for(platform):
@@ -92,7 +94,11 @@ def among(actual: Arrays, steps: Iterator[Step], override: float | None) -> str:
     """`actual` has what another runtime computed, under the nodes' names."""
     for step in steps:
         comparable = isinstance(step.value, np.ndarray) and step.value.dtype.kind != "c"
-        if comparable and step.node.name in actual and (how := _excess(actual[step.node.name], step.value, override)):
+        if (
+            comparable
+            and step.node.name in actual
+            and (how := _excess(actual[step.node.name], step.value, override))
+        ):
             return _naming(step.node, how)
     return NO_NODE
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from tapwise_export import manifest as layout
 from tapwise_export import gradient_check, rows, stablehlo, storage, training_check
+from tapwise_export import manifest as layout
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling.hardware import version_of

@@ -19,7 +19,9 @@ def with_single_rows(verifier: Verifier, capture: Capture, status: Status) -> tu
     if not guards.broken(graph.guards, sizes) or guards.broken(verifier.capture.limits, sizes):
         return capture, status
     try:
-        outputs, _ = verifier.source.run_training(probes.inputs_at(graph.inputs, verifier.source.sample, sizes))
+        outputs, _ = verifier.source.run_training(
+            probes.inputs_at(graph.inputs, verifier.source.sample, sizes)
+        )
         if any(shape_at(spec, sizes) != outputs[spec.name].shape for spec in graph.outputs):
             return capture, status
         checks = verifier.training(replace(capture, traced=sizes)).checks

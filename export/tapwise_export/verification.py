@@ -107,7 +107,9 @@ class Verifier:
         matches = []
         for probe in among:
             try:
-                matches.append((probe, compare(name, form(probe), probe.expected, probe.sizes, self.tolerance)))
+                matches.append(
+                    (probe, compare(name, form(probe), probe.expected, probe.sizes, self.tolerance))
+                )
             except Exception:  # outside its guards a graph may fail in any way; the size just stays refused
                 continue
         return matches

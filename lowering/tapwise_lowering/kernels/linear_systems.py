@@ -102,4 +102,6 @@ def cholesky(a: Array) -> Array:
 
     # The lower triangle's values with a symmetric gradient, as PyTorch has it.
     mean = (a + a.mT.conj()) / 2
-    return jnp.moveaxis(lax.scan(peel, lax.stop_gradient(a) + (mean - lax.stop_gradient(mean)), rows[:, 0])[1], 0, -1)
+    return jnp.moveaxis(
+        lax.scan(peel, lax.stop_gradient(a) + (mean - lax.stop_gradient(mean)), rows[:, 0])[1], 0, -1
+    )

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tapwise_export.errors import ExportError
 from tapwise_export.manifest import Role, Weight
@@ -153,7 +153,10 @@ def _guards(
         if node.target is aten._assert_scalar.default and isinstance(node.args[0], fx.Node):
             if not free_unbacked_symbols(condition := node.args[0].meta["val"]):  # else it is about the data
                 yield size_text.parse(str(condition), names)
-        elif node in live and node.target in (aten.squeeze.dims, aten.squeeze.dim):  # at size 1 the rank would change
+        elif node in live and node.target in (
+            aten.squeeze.dims,
+            aten.squeeze.dim,
+        ):  # at size 1 the rank would change
             shape, dims = _shape(node.args[0].meta["val"], names), node.args[1]
             kept = [shape[dim] for dim in ([dims] if isinstance(dims, int) else dims) if shape]
             yield from (("ne", size, 1) for size in kept if size in _shape(node.meta["val"], names))

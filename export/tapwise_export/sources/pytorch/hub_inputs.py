@@ -27,14 +27,18 @@ def default(
     if main == "input_ids":
         found |= _text(config.get_text_config(), random)
     if main == "pixel_values" or hasattr(config, "vision_config"):
-        found |= _pictures(getattr(config, "vision_config", config), (processing or {}).get("input", {}), random)
+        found |= _pictures(
+            getattr(config, "vision_config", config), (processing or {}).get("input", {}), random
+        )
     if main in ("input_features", "input_values"):
         found |= _sound(source, main, random)
     if config.is_encoder_decoder and "decoder_input_ids" in takes:
         ids = random.integers(0, config.get_text_config(decoder=True).vocab_size, (_BATCH, _TARGET_TOKENS))
         found["decoder_input_ids"] = ids, {0: "batch", 1: "target_length"}
     if main not in found:
-        raise InputError(f"{source} does not say what shape its {main} has; give it with --input {main}=SHAPE")
+        raise InputError(
+            f"{source} does not say what shape its {main} has; give it with --input {main}=SHAPE"
+        )
     own = DTYPES[str(model.dtype).removeprefix("torch.")]
     kept = {name: found[name] for name in takes if name in found}
     sample = {name: x.astype(own) if x.dtype.kind == "f" else x for name, (x, _) in kept.items()}
@@ -57,7 +61,9 @@ def _pictures(config: Any, fit: Mapping[str, Any], random: np.random.Generator) 
         return {}
     sides = ([size] * 2 if isinstance(size, int) else [*size] * 2)[:2]
     axes = {0: "batch", 2: "height", 3: "width"} if fit.get("keep_aspect") else {0: "batch"}
-    return {"pixel_values": (random.standard_normal((_BATCH, getattr(config, "num_channels", 3), *sides)), axes)}
+    return {
+        "pixel_values": (random.standard_normal((_BATCH, getattr(config, "num_channels", 3), *sides)), axes)
+    }
 
 
 def _sound(source: str, name: str, random: np.random.Generator) -> _Inputs:
@@ -67,7 +73,9 @@ def _sound(source: str, name: str, random: np.random.Generator) -> _Inputs:
         extractor = AutoFeatureExtractor.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False)
         rate = extractor.sampling_rate
         short, long = (
-            extractor([*random.normal(0, 0.1, (_BATCH, seconds * rate))], sampling_rate=rate, return_tensors="np")[name]
+            extractor(
+                [*random.normal(0, 0.1, (_BATCH, seconds * rate))], sampling_rate=rate, return_tensors="np"
+            )[name]
             for seconds in (1, 2)
         )
     except Exception as error:  # transformers reports a missing file or package with errors of many types

@@ -87,7 +87,9 @@ def _pretrained(name: str) -> torch.nn.Module:
         name, config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
-        log.warning("hf:%s lacks %d weights, which are random here: %s", name, len(missing), ", ".join(missing[:5]))
+        log.warning(
+            "hf:%s lacks %d weights, which are random here: %s", name, len(missing), ", ".join(missing[:5])
+        )
     return cast(torch.nn.Module, model)
 
 

@@ -67,7 +67,9 @@ def _storage_of(node: Any) -> fx.Node:
 def _read_storage(node: fx.Node) -> None:
     given: Any = node.args[0]
     if node.target not in _READS:
-        if not given.meta["val"].is_contiguous() or not statically_known_true(given.meta["val"].storage_offset() == 0):
+        if not given.meta["val"].is_contiguous() or not statically_known_true(
+            given.meta["val"].storage_offset() == 0
+        ):
             raise _refuse(node)
         return
     storage, offset = _storage_of(given), node.args[3] if len(node.args) > 3 else None

@@ -71,7 +71,9 @@ def refuse_data_dependent_shapes(nodes: Sequence[fx.Node]) -> None:
 
     def depends(node: fx.Node) -> bool:
         tensors = [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
-        return any(free_unbacked_symbols(size) for x in tensors for size in x.shape if not isinstance(size, int))
+        return any(
+            free_unbacked_symbols(size) for x in tensors for size in x.shape if not isinstance(size, int)
+        )
 
     if first := [n for n in with_inner(nodes) if depends(n) and not any(map(depends, n.all_input_nodes))]:
         raise UnsupportedError(
@@ -117,7 +119,9 @@ def located(node: fx.Node) -> Node:
     if stack := list((node.meta.get("nn_module_stack") or {}).values()):
         path, kind = stack[-1]
         module = f"{(path + '.').removeprefix(PREFIX)[:-1]} ({str(kind).rsplit('.', 1)[-1]})".strip()
-    frames = [f for f in _FRAME.findall(node.meta.get("stack_trace") or "") if not f[0].startswith(_OWN_FOLDER)]
+    frames = [
+        f for f in _FRAME.findall(node.meta.get("stack_trace") or "") if not f[0].startswith(_OWN_FOLDER)
+    ]
     if own := [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames:
         source = f"{Path(own[-1][0]).name}:{own[-1][1]}: {own[-1][2].strip()}"
     module = module.strip("()") if module.startswith("(") else module

@@ -43,7 +43,11 @@ def _recurrent(*args: Any) -> tuple[Any, Any, Any]:
     else:
         y, *last = op.RNN(*operands, activations=[kind.capitalize()], **options)
     last = [op.Slice(op.Squeeze(state, [0]), [0], batch, [0]) for state in last]
-    return op.Slice(op.Squeeze(y, [1]), [0], batch, [1]), last[0], op.Identity(hidden) if cell is None else last[1]
+    return (
+        op.Slice(op.Squeeze(y, [1]), [0], batch, [1]),
+        last[0],
+        op.Identity(hidden) if cell is None else last[1],
+    )
 
 
 def _embedding_bag(*args: Any) -> tuple[Any, ...]:
@@ -54,10 +58,15 @@ def _embedding_bag(*args: Any) -> tuple[Any, ...]:
     length, count = op.Shape(indices), op.Sub(op.Shape(offsets), _ints(int(has_end)))
 
     def filled(value: float, like: Any, *shape: Any) -> Any:
-        return op.Expand(op.Constant(value=ir.tensor(np.array(value, like.dtype.numpy()))), op.Concat(*shape, axis=0))
+        return op.Expand(
+            op.Constant(value=ir.tensor(np.array(value, like.dtype.numpy()))), op.Concat(*shape, axis=0)
+        )
 
     starts = op.ScatterElements(
-        op.Expand(_ints(0), op.Add(length, _ints(1))), offsets, op.Expand(_ints(1), op.Shape(offsets)), reduction="add"
+        op.Expand(_ints(0), op.Add(length, _ints(1))),
+        offsets,
+        op.Expand(_ints(1), op.Shape(offsets)),
+        reduction="add",
     )
     bags = op.Sub(op.Slice(op.CumSum(starts, op.Squeeze(_ints(0))), _ints(0), length), _ints(1))
     if padding is not None:  # into one more bag, which is dropped
@@ -66,7 +75,9 @@ def _embedding_bag(*args: Any) -> tuple[Any, ...]:
     if scales is not None:
         rows = op.Mul(rows, op.Unsqueeze(scales, [1]))
     start = filled(-np.inf if mode == 2 else 0, weight, slots, op.Shape(weight, start=1))
-    pooled = op.ScatterElements(start, op.Expand(places, op.Shape(rows)), rows, reduction="max" if mode == 2 else "add")
+    pooled = op.ScatterElements(
+        start, op.Expand(places, op.Shape(rows)), rows, reduction="max" if mode == 2 else "add"
+    )
     zero, one = filled(0, weight, slots, _ints(1)), filled(1, weight, length, _ints(1))
     sizes = op.ScatterElements(zero, places, one, reduction="add")
     pooled = op.Where(op.Greater(sizes, zero), op.Div(pooled, sizes) if mode == 1 else pooled, zero)

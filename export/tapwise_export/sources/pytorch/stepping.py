@@ -33,7 +33,10 @@ def steps(program: ExportedProgram, inputs: Arrays) -> Iterator[Step]:
             maker = node.args[0] if located(node).op == "getitem" else node
             place = located(maker)
             yield Step(
-                replace(place, name=node.name), named, _plain(runner.env[node]), partial(_pull_back, node, operands)
+                replace(place, name=node.name),
+                named,
+                _plain(runner.env[node]),
+                partial(_pull_back, node, operands),
             )
         for finished in runner.user_to_last_uses.get(node, ()):
             del runner.env[finished]

@@ -82,7 +82,9 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     plugins.load()
     # An op of the user's that is made of other ops may have been defined since the table was.
     own: Any = torch.export.default_decompositions() if _has_own_ops(program) else {}
-    table = {op: parts for op, parts in (decomposed_ops() | dict(own.items())).items() if str(op) not in RULES}
+    table = {
+        op: parts for op, parts in (decomposed_ops() | dict(own.items())).items() if str(op) not in RULES
+    }
     try:
         with tracing():
             decomposed: ExportedProgram = program.run_decompositions(table)

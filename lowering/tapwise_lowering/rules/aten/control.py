@@ -21,7 +21,9 @@ def _truth(x: Any) -> Array:
 def cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Sequence[Any]:
     if isinstance(predicate, bool):  # a condition on sizes
         return (if_true if predicate else if_false)(*operands)
-    results: Sequence[Any] = lax.cond(_truth(predicate), lambda: if_true(*operands), lambda: if_false(*operands))
+    results: Sequence[Any] = lax.cond(
+        _truth(predicate), lambda: if_true(*operands), lambda: if_false(*operands)
+    )
     return results
 
 

@@ -41,7 +41,9 @@ def _norm(normalization: int, *, inverse: bool) -> str:
 @aten("_fft_c2c")
 def fft(x: Array, dims: Sequence[int], normalization: int, forward: bool) -> Array:
     for dim in dims:  # XLA takes three axes at most
-        x = (jnp.fft.fft if forward else jnp.fft.ifft)(x, axis=dim, norm=_norm(normalization, inverse=not forward))
+        x = (jnp.fft.fft if forward else jnp.fft.ifft)(
+            x, axis=dim, norm=_norm(normalization, inverse=not forward)
+        )
     return x
 
 

@@ -36,11 +36,17 @@ def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Ar
     return values.reshape(index.shape)
 
 
-def _put(x: Array, places: Places, values: Array, how: str | None, *, from_end: bool, **options: bool) -> Array:
+def _put(
+    x: Array, places: Places, values: Array, how: str | None, *, from_end: bool, **options: bool
+) -> Array:
     if any(index is not None and 0 in index.shape for index in places) or 0 in x.shape:
         return x
     y, values = jnp.atleast_1d(x), cast(values, x.dtype)
-    y = scatter.write(y, places, values) if how is None else scatter.combine(y, places, values, how, **options)
+    y = (
+        scatter.write(y, places, values)
+        if how is None
+        else scatter.combine(y, places, values, how, **options)
+    )
     return scatter.checked(y, places, from_end=from_end).reshape(x.shape)
 
 

@@ -19,11 +19,15 @@ def _order(x: Array, dim: int, descending: bool = False) -> Array:
 
 
 def _taken(x: Array, index: Array, dim: int) -> tuple[Array, Array]:
-    return picked(x, index, dim, keepdim=True) if 0 not in x.shape else (jnp.zeros(index.shape, x.dtype), index)
+    return (
+        picked(x, index, dim, keepdim=True) if 0 not in x.shape else (jnp.zeros(index.shape, x.dtype), index)
+    )
 
 
 @aten("sort", "sort.stable")
-def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Array, Array]:
+def sort(
+    x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Array, Array]:
     return _taken(x, _order(x, dim, descending), dim)
 
 
@@ -71,7 +75,9 @@ def mode(x: Array, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
     axis = dim % values.ndim
     places = lax.broadcasted_iota(np.int64, values.shape, axis)
     run_start = lax.cummax(jnp.where(values != jnp.roll(values, 1, axis), places, 0), axis)
-    return picked(x, jnp.take_along_axis(order, (places - run_start).argmax(axis, keepdims=True), axis), dim, keepdim)
+    return picked(
+        x, jnp.take_along_axis(order, (places - run_start).argmax(axis, keepdims=True), axis), dim, keepdim
+    )
 
 
 @aten("searchsorted.Tensor", "searchsorted.Scalar")

@@ -82,7 +82,9 @@ def std(x: Array, dim: Dims = None, *, correction: float | None = None, keepdim:
     return root(_variance(x, dim, correction, keepdim)).astype(real_type(x.dtype))
 
 
-def _with_mean(spread: Callable[..., Array], x: Array, dim: Dims = None, **options: Any) -> tuple[Array, Array]:
+def _with_mean(
+    spread: Callable[..., Array], x: Array, dim: Dims = None, **options: Any
+) -> tuple[Array, Array]:
     return spread(x, dim, **options), _reduce(jnp.mean, x, dim, options.get("keepdim", False))
 
 

@@ -97,5 +97,3 @@ _cross_entropy = with_slopes(
 @aten("binary_cross_entropy")
 def binary_cross_entropy(x: Array, target: Array, weight: Array | None = None, reduction: int = 1) -> Array:
     return _promoted(lambda x, target: _reduced(_cross_entropy(x, target), weight, reduction), x, target)
-
-

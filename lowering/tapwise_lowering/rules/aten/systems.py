@@ -52,7 +52,9 @@ def log_determinant(a: Array) -> tuple[Array, ...]:
 
 
 @aten("linalg_solve_triangular")
-def solve_triangular(a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Array:
+def solve_triangular(
+    a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
     if left:
         return kernels.solve_triangular(a, b, upper=upper, unit=unitriangular)
     return kernels.solve_triangular(a.mT, b.mT, upper=not upper, unit=unitriangular).mT
