@@ -6,6 +6,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
+from filelock import FileLock
 
 import tapwise
 from tapwise.demo.model import UNet
@@ -34,26 +35,37 @@ def export(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def unet(tmp_path_factory):
+def export_once(tmp_path_factory):
+    """`tapwise.export` to a path of that name, by whichever of the run's processes asks first."""
+    root = tmp_path_factory.getbasetemp()
+    root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "shared"
+
+    def export(name, model, *args, **options):
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            return tapwise.load(path) if path.exists() else tapwise.export(model, args, path, **options)
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def unet(export_once):
     """The demo model, with statistics that are not the identity, and its bundle."""
     torch.manual_seed(0)
     model = UNet(width=4)
     model(torch.randn(4, 3, 16, 16) * 3 + 1)
-    path = tmp_path_factory.mktemp("models") / "unet"
     dynamic = {"x": {0: "batch", 2: "height", 3: "width"}}
-    return model.eval(), tapwise.export(model, (torch.randn(2, 3, 16, 16),), path, dynamic=dynamic)
+    return model.eval(), export_once("unet", model, torch.randn(2, 3, 16, 16), dynamic=dynamic)
 
 
 @pytest.fixture(scope="session")
-def scalers(tmp_path_factory):
+def scalers(export_once):
     """Two small models of one graph and other weights, each with its bundle."""
     made = []
     for seed in (0, 1):
         torch.manual_seed(seed)
-        model, path = Scaler().eval(), tmp_path_factory.mktemp("models") / "scaler"
-        made.append(
-            (model, tapwise.export(model, (torch.randn(2, 2, 6, 6),), path, dynamic={"x": {0: "batch"}}))
-        )
+        model, x = Scaler().eval(), torch.randn(2, 2, 6, 6)
+        made.append((model, export_once(f"{seed}/scaler", model, x, dynamic={"x": {0: "batch"}})))
     return made
 
 

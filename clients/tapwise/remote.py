@@ -84,9 +84,9 @@ class Remote:
             params["after"] = page["next"]
 
     def push(self, path: Path, name: str, params: Mapping[str, Any]) -> Any:
-        """`path` is a bundle's folder, or a zip file of one."""
+        """`path` is a bundle's folder, a zip file of one, or an ONNX file."""
         content = archive.chunks_of(path) if path.is_file() else _zipped(path)
-        headers = {"Content-Type": "application/zip"}
+        headers = {"Content-Type": "application/octet-stream"}
         return self.call(
             "POST", route("models", name, "versions"), params=params, content=content, headers=headers
         )

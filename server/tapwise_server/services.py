@@ -1,5 +1,8 @@
 """The parts of a server that its routes and the kinds of job share."""
 
+from collections.abc import Sequence
+
+from tapwise_export.compiling import targets
 from tapwise_export.compiling.devices import CPU, Device
 from tapwise_export.compiling.targets import Target
 from tapwise_server.jobs import engine
@@ -11,6 +14,7 @@ from tapwise_server.store.datasets import Datasets
 from tapwise_server.store.executables import Executables
 from tapwise_server.store.store import Store
 from tapwise_server.store.tokens import Tokens
+from tapwise_server.store.uploads import Uploads
 
 
 class Services:
@@ -21,7 +25,7 @@ class Services:
         engine.migrate(self.store.database)
         self.bundles, self.executables = Bundles(self.store), Executables(self.store)
         self.datasets, self.checkpoints = Datasets(self.store), Checkpoints(self.store)
-        self.tokens = Tokens(self.store.database)
+        self.tokens, self.uploads = Tokens(self.store.database), Uploads(self.store)
         self.board = Board(self.store.database)
 
     @property
@@ -32,10 +36,17 @@ class Services:
         """Reduced precision was chosen for the server's own platform, and for no other."""
         return self.settings.precision if target.platform == self.target.platform else "full"
 
+    def targets(self, named: Sequence[str], own: bool) -> dict[Target, str]:
+        """What a new version is compiled for, and at which precision."""
+        wanted = [self.target] * own + [targets.named(name) for name in named]
+        return {target: self.precision_for(target) for target in wanted}
+
     def collect(self) -> dict[str, int]:
         """Remove whatever no version needs."""
         executables = self.executables.forget_unused()
         self.checkpoints.forget_unused()
+        uploads = self.uploads.ids()  # before the jobs are read: an upload and its job come together
+        self.uploads.release(uploads - {job.request["upload"] for job in self.board.active("export")})
         freed = self.store.files.collect()
         self.store.scratch.sweep()
         return {"executables": executables, **freed._asdict()}

@@ -61,7 +61,7 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
     assert_matches(api.infer("scaler@production", x), in_torch(model, x))
     jobs = [api.finished(job["id"]) for job in api.jobs()]
     keys = [key for job in jobs for key in compiled_by(job)]
-    assert len(keys) == len(set(keys)) == 4  # forward at 2, 3 and 5, and backward at 3, for both versions
+    assert len(keys) == len(set(keys)) == 4  # forward at 2, 3 and 8, and backward at 3, for both versions
     family = psutil.Process(server.pid).children(recursive=True)
     assert not any(
         "libtorch" in region.path for p in (psutil.Process(server.pid), *family) for region in p.memory_maps()
@@ -70,12 +70,12 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
     server.wait(60)
     eventually(lambda: all(map(is_gone, family)))
 
-    server, api = cluster.serve(*arguments, "--no-worker", TAPWISE_COMPILE_WAIT_SECONDS="0.5")
+    server, api = cluster.serve(*arguments, "--no-worker", TAPWISE_DEADLINE_SECONDS="3")
     assert_matches(
         api.infer("scaler", x), in_torch(model, x)
     )  # the folder's version, though it is not the latest
     assert (api.jobs(), api.ok("GET", "models/scaler")["versions"]) == (jobs, [1, 2])
-    unseen = {"inputs": [{"name": "x", "shape": [1, 2, 6, 6], "datatype": "FP32", "data": [0] * 72}]}
+    unseen = {"inputs": [{"name": "x", "shape": [9, 2, 6, 6], "datatype": "FP32", "data": [0] * 648}]}
     for _ in range(2):
         response = api.post("/v2/models/scaler/infer", json=unseen)
         assert (response.status_code, "tapwise worker" in response.text, response.headers["retry-after"]) == (

@@ -43,7 +43,7 @@ def test_bad_jobs(api):
         ({"kind": "compil"}, 400, "Did you mean 'compile'"),
         ({"kind": None}, 400, "expected a JSON object with a kind"),
         ({"model": "unet"}, 404, "unknown model 'unet'; this server has 'scaler'"),
-        ({"model": "a\0"}, 404, "unknown model"),
+        ({"model": "a\0"}, 400, "NUL"),
         ({"model": "scaler@prod"}, 404, "has no version 'prod'"),
         ({"version": 2**70}, 404, "has no version"),
         ({"target": "cuda:h10"}, 400, "Did you mean 'cuda:h100'"),
@@ -99,7 +99,7 @@ def test_cancel_and_resume_fence_off_the_earlier_delivery(api, worker):
 
 def test_a_claim_passes_on_when_its_worker_dies(api, services, worker):
     told = []
-    first, second = (Context(services.store, Delivery(api.submit(), 1), None, told.append) for _ in range(2))
+    first, second = (Context(services.store, Delivery(api.submit(), 1), [], told.append) for _ in range(2))
     worker.start(first.delivery, "a")
     worker.start(second.delivery, "b")
 

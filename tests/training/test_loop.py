@@ -199,7 +199,7 @@ def test_a_resumed_job_ends_on_the_same_bits_and_the_seed_decides_them(tmp_path,
 
 def test_validation_fills_a_fixed_batch_and_keeps_the_best(tmp_path, tied):
     fields = {"validation": 0.45, "validate_every": 1, "keep": "best", "batch_size": 6, "steps": 6}
-    job = Job(tmp_path, tied[1], DATA, loss="mse", optimizer={"name": "sgd", "lr": 1.6}, **fields)
+    job = Job(tmp_path, tied[1], DATA, loss="mse", optimizer={"name": "sgd", "lr": 2.5}, **fields)
     weights, notes = job.run()
     measured = [event["validation"]["loss"] for event in job.events if "validation" in event]
     assert (len(measured), notes["step"]) == (7, np.argmin(measured[1:]) + 1)

@@ -124,11 +124,14 @@ def show_job(context: typer.Context, job: Mapping[str, Any]) -> None:
         compile_report.show(job["result"]["executables"])
     elif job["result"] and job["kind"] == "train":
         print(job_progress.outcome(job["result"]))
+    elif job["result"]:
+        print(f"Published {job['result']['model']}@{job['result']['version']}")
 
 
 def _subject(job: Mapping[str, Any]) -> str:
     request = job["request"]
-    return f"{request['model']}@{request['version']} {request.get('target', '')}".strip()
+    version = f"@{request['version']}" if "version" in request else ""
+    return f"{request['model']}{version} {request.get('target', '')}".strip()
 
 
 def _progress(job: Mapping[str, Any]) -> str:

@@ -1,7 +1,9 @@
 """`tapwise push` and `tapwise models`: a server's registry."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +19,9 @@ Reference = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="VERSIO
 
 def push(
     context: typer.Context,
-    path: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder, or a zip file of one.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A bundle's folder, a zip of one, or an ONNX file.")
+    ],
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the folder's.")] = None,
     shapes: options.Shapes = None,
     target: Annotated[
@@ -26,28 +30,52 @@ def push(
     parent: Annotated[
         str | None, typer.Option(metavar="VERSION", help="The version that it derives from.")
     ] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for its compiles.")] = False,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=SHAPE", help="For an ONNX file: the sample's shape."),
+    ] = None,
+    engine: Annotated[str | None, typer.Option(help="For an ONNX file: xla or onnxruntime.")] = None,
+    widen: Annotated[bool, typer.Option("--widen", help="For an ONNX file: float16 to float32.")] = False,
+    processing: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For an ONNX file: as `export` takes it.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for its export and its compiles.")] = False,
     url: Url = None,
     token: Token = None,
     json: AsJson = False,
 ) -> None:
-    """Make a bundle the next version of a model on a server, and queue its compiles.
+    """Make a bundle or an ONNX file the next version of a model on a server, and queue its compiles.
 
     Example: tapwise push unet --shape x=1,3,512,512 --wait
     """
     from tapwise.cli.jobs import wait_for
+    from tapwise.remote import route
+    from tapwise_export import documents
 
     remote, path = options.connect(context), Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
-    params = {"shape": shapes or [], "target": target or [], **({"parent": parent} if parent else {})}
+    given: dict[str, Any] = {
+        "shape": shapes,
+        "target": target,
+        "parent": parent,
+        "input": inputs,
+        "engine": engine,
+    }
+    given |= {"widen": widen, "processing": processing and dumps(documents.read(processing), default=str)}
+    params = {option: value for option, value in given.items() if value}
     with stages("Uploading"):
         version = remote.push(path, name or (path.stem if path.is_file() else path.name), params)
-    if json:
-        tables.print_json(version)
-    else:
-        print(
-            f"Pushed {version['name']}@{version['version']}. Compile jobs: {', '.join(version['jobs'])}",
-            flush=True,
-        )
+    if version.get("kind") == "export":
+        if not wait:
+            options.say(
+                context, version, f"Job {version['id']} exports it. `tapwise jobs follow` waits for it."
+            )
+            return
+        made = wait_for(remote, version["id"])["result"]
+        version = remote.call("GET", route("models", made["model"], "versions", made["version"]))
+        version["jobs"] = made["jobs"]
+    compiles = f" Compile jobs: {', '.join(version['jobs'])}" * bool(version["jobs"])
+    options.say(context, version, f"Pushed {version['name']}@{version['version']}.{compiles}")
+    sys.stdout.flush()
     for job in version["jobs"] if wait else ():
         wait_for(remote, job)
 

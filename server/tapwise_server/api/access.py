@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from starlette.types import Scope
+
 from tapwise_server.api.exchange import Exchange
 from tapwise_server.errors import ForbiddenError, UnauthorizedError
 from tapwise_server.services import Services
@@ -12,6 +14,7 @@ from tapwise_server.serving.lookups import Lookups
 from tapwise_server.store.tokens import Token, digest_of
 
 ANYONE, ANY_TOKEN = "anyone", "any"
+_CALLER = "tapwise.token"
 _RULES = [
     (method, re.compile(path), scope)
     for method, path, scope in (
@@ -31,6 +34,15 @@ def needed(method: str, path: str) -> str:
     return next(
         (s for verb, pattern, s in _RULES if verb in (method, None) and pattern.fullmatch(path)), "admin"
     )
+
+
+def require(request: Scope, scope: str) -> None:
+    """For a request that was let in. Where the server has no tokens, it may do anything."""
+    token: Token | None = request.get(_CALLER)
+    if token and scope != ANY_TOKEN and scope not in token.scopes and "admin" not in token.scopes:
+        raise ForbiddenError(
+            f"this needs the scope {scope}; the token {token.name!r} has {', '.join(token.scopes)}"
+        )
 
 
 class Access:
@@ -54,10 +66,8 @@ class Access:
             )
             raise UnauthorizedError(f"{problem}: send `Authorization: Bearer TOKEN`, or pass --token")
         exchange.caller = token.name
-        if scope != ANY_TOKEN and scope not in token.scopes and "admin" not in token.scopes:
-            raise ForbiddenError(
-                f"this needs the scope {scope}; the token {token.name!r} has {', '.join(token.scopes)}"
-            )
+        exchange.scope[_CALLER] = token
+        require(exchange.scope, scope)
 
     def _tokens(self) -> dict[str, Token]:
         found = self._services.tokens.all()

@@ -53,18 +53,22 @@ async def save(request: Request, path: Path, limit: int) -> None:
 async def read_json(request: Request) -> Any:
     """Whatever the Content-Type: tritonclient sends none. An empty body is an empty object."""
     text = b"".join([chunk async for chunk in _chunks(request, MAX_JSON, None)])
-    data = parse(text or b"{}", request.app.state.settings.max_json_depth)
+    return parse_storable(text or b"{}", request.app.state.settings.max_json_depth)
+
+
+def parse_storable(text: bytes, max_depth: int, what: str = "the body") -> Any:
+    data = parse(text, max_depth, what=what)
     try:
         if "\\u0000" in json.dumps(data, ensure_ascii=False).encode().decode().replace("\\\\", ""):
-            raise InputError("the body's text holds a NUL character")
+            raise InputError(f"{what}'s text holds a NUL character")
     except UnicodeError:  # no database could store it
-        raise InputError("the body's text holds half of a surrogate pair") from None
+        raise InputError(f"{what}'s text holds half of a surrogate pair") from None
     return data
 
 
-def parse(text: bytes, max_depth: int, advice: str = "") -> Any:
+def parse(text: bytes, max_depth: int, advice: str = "", what: str = "the body") -> Any:
     if _is_deeper(text, max_depth):
-        raise InputError(f"the body is nested deeper than the limit of {max_depth}; --max-json-depth sets it")
+        raise InputError(f"{what} is nested deeper than the limit of {max_depth}; --max-json-depth sets it")
     try:
         # The standard parser, since clients write NaN and Infinity bare. It holds the interpreter's lock
         # until it calls back into Python.
@@ -72,7 +76,7 @@ def parse(text: bytes, max_depth: int, advice: str = "") -> Any:
             return json.loads(text, parse_float=lambda s: float(s), parse_int=lambda s: int(s))
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not valid JSON: {error}.{advice}") from None
+        raise InputError(f"{what} is not valid JSON: {error}.{advice}") from None
 
 
 def _is_deeper(text: bytes, limit: int) -> bool:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from starlette.requests import ClientDisconnect
 
+from tapwise_export.manifest import XLA
 from tapwise_export.media.formats import NO_PROCESSING
 from tapwise_export.media.predictor import Predictor
 from tapwise_export.program import GRAD, Gradients
 from tapwise_export.storage import Arrays
-from tapwise_lowering.errors import InputError
+from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_server.api import body, files, messages
 from tapwise_server.api.exchange import Answer, Budget, Exchange
 from tapwise_server.api.messages import Asked, InferenceRequest
@@ -181,6 +182,8 @@ def _forward(model: Model, request: InferenceRequest, tail: Pieces, limit: int) 
 
 
 def _backward(model: Model, request: InferenceRequest, tail: Pieces, limit: int) -> Call:
+    if model.engine != XLA:
+        raise UnsupportedError(f"{model.version} was exported for ONNX Runtime, so it has no gradients")
     shapes = messages.shapes(request)
     incoming = {n: shapes.pop(n) for n in list(shapes) if n.startswith(GRAD) and n not in model.input_dtypes}
     _, sizes = model.bind(shapes)

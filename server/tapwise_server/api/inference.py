@@ -87,15 +87,16 @@ def routes(services: Services, models: Models) -> APIRouter:
         return await run_in_threadpool(describe, await version_of(request))
 
     def describe(version: Version) -> dict[str, Any]:
-        _, graph, layout = services.bundles.outline(version)
+        manifest, graph, layout = services.bundles.outline(version)
         return {
             "name": version.model,
             "versions": [str(number) for number in registry.numbers(version.model)],
-            "platform": "tapwise_xla",
+            "platform": f"tapwise_{manifest.engine}",
             "inputs": [messages.describe(spec) for spec in graph.inputs],
             "outputs": [messages.describe(spec) for spec in graph.outputs],
             "parameters": {
                 "version": str(version.version),
+                "engine": manifest.engine,
                 **({"formats": ",".join(layout.formats)} if layout else {}),
             },
         }

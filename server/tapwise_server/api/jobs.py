@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
-from tapwise_server.api import body, paging, schemas
+from tapwise_server.api import access, body, paging, schemas
 from tapwise_server.jobs.board import Board
 from tapwise_server.jobs.kinds import KINDS
 from tapwise_server.jobs.records import ACTIVE, STATES, Job
@@ -30,11 +30,12 @@ _EVENTS_AT_ONCE = 500
 def routes(services: Services, closing: threading.Event) -> APIRouter:
     router, board = APIRouter(prefix="/api/v1", tags=["jobs"]), services.board
 
-    def submit(submitted: Any, key: str | None) -> Job:
+    def submit(request: Request, submitted: Any) -> Job:
         if not isinstance(submitted, dict) or not isinstance(submitted.get("kind"), str):
             raise InputError(f"expected a JSON object with a kind, which is one of {', '.join(KINDS)}")
         check_names("kind", [submitted["kind"]], KINDS, complete=False)
-        key = submitted.pop("idempotency_key", key)
+        access.require(request.scope, KINDS[submitted["kind"]].scope)
+        key = submitted.pop("idempotency_key", request.headers.get("idempotency-key"))
         if key is not None:
             if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY and key.isprintable()):
                 raise InputError(f"the idempotency key must be text of 1 to {MAX_KEY} characters")
@@ -46,10 +47,8 @@ def routes(services: Services, closing: threading.Event) -> APIRouter:
 
     @router.post("/jobs", response_model=schemas.Job, openapi_extra=schemas.json_body("JobRequest"))
     async def submit_job(request: Request) -> Any:
-        """A repeated `Idempotency-Key` header gives the same job."""
-        job = await run_in_threadpool(
-            submit, await body.read_json(request), request.headers.get("idempotency-key")
-        )
+        """A repeated `Idempotency-Key` header gives the same job. An export job needs the scope admin."""
+        job = await run_in_threadpool(submit, request, await body.read_json(request))
         return job.to_json()
 
     @router.get("/jobs", response_model=schemas.Page[schemas.Job])
@@ -71,8 +70,9 @@ def routes(services: Services, closing: threading.Event) -> APIRouter:
         return board.cancel(job).to_json()
 
     @router.post("/jobs/{job}/resume", response_model=schemas.Job)
-    def resume_job(job: str) -> Any:
+    def resume_job(request: Request, job: str) -> Any:
         """Queues a failed or cancelled job again. Training goes on from its checkpoint."""
+        access.require(request.scope, KINDS[board.get(job).kind].scope)
         return board.resume(job).to_json()
 
     @router.get("/jobs/{job}/events", response_class=StreamingResponse, responses=schemas.EVENTS_ANSWER)

@@ -197,6 +197,13 @@ class Job(_Exact):
     finished_at: float | None
 
 
+class PushedFile(Job):
+    """The export job of an ONNX file. Its result names the version."""
+
+    name: str
+    jobs: list[str] = Field(description="Only its own id.")
+
+
 class Worker(_Exact):
     id: str
     host: str

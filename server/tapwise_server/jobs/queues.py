@@ -7,6 +7,7 @@ URGENT = ".urgent"
 """For what a server is waiting on. A worker runs one job of each queue, so these wait behind no long job."""
 CPU_TRAINING = "training.cpu"
 """Apart from the compiles, which would otherwise wait for hours."""
+EXPORT = "export"
 _DEVICE = "device."
 
 
@@ -28,7 +29,7 @@ def unserved(queue: str) -> str:
     """What to tell of a job in a queue that no living worker listens to."""
     if device := device_of(queue):
         platform, where = device.platform, f"on a machine with a {device.name} device"
-    elif queue == CPU_TRAINING:
+    elif queue in (CPU_TRAINING, EXPORT):
         platform, where = "cpu", "on any machine"
     elif (platform := queue.partition(".")[0]) == "cpu":
         where = "on a machine with the same CPU features as the server's"

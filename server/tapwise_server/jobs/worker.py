@@ -46,7 +46,7 @@ class Worker:
         listening += [
             queues.for_device(t) for p, found in accelerators.items() for t in (Target(p), found[0].target)
         ]
-        listening += [queues.CPU_TRAINING] * ("cpu" in platforms)
+        listening += [queues.CPU_TRAINING, queues.EXPORT] * ("cpu" in platforms)
         self.member = Member(
             id=f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",
             host=socket.gethostname(),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling import keys, shapes
+from tapwise_export.manifest import XLA
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 from tapwise_server.jobs.board import fingerprint
@@ -56,6 +57,8 @@ def register(folder: Folder, services: Services) -> Version:
             (copy / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.bundle.path / path, copy / path)
         version = services.bundles.publish(folder.name, copy, folder.shapes, reuse=True)
+    if folder.bundle.manifest.engine != XLA:
+        return version
     order = order_for(version, services.target, folder.shapes, services.settings.precision)
     identity = fingerprint({**order.request, **keys.toolchain(services.target.platform)})
     services.board.submit(order, f"serve {identity}")

@@ -73,7 +73,7 @@ class Model:
     def __init__(self, compiler: PoolCompiler, grown: Callable[[], None]) -> None:
         bundle, settings = compiler.bundle, compiler.services.settings
         self.version, self.tally, self.graph = compiler.version, compiler.tally, bundle.graph
-        self.roles, self.layout = bundle.manifest.weights, bundle.layout
+        self.roles, self.layout, self.engine = bundle.manifest.weights, bundle.layout, bundle.manifest.engine
         self.input_dtypes, self.output_dtypes = (
             {spec.name: spec.dtype for spec in specs} for specs in (self.graph.inputs, self.graph.outputs)
         )

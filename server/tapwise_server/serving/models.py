@@ -12,12 +12,14 @@ from functools import partial
 import psutil
 
 from tapwise_export import allocator
+from tapwise_export.manifest import XLA
 from tapwise_server.errors import ConflictError
 from tapwise_server.jobs.board import RETRY_SECONDS
 from tapwise_server.services import Services
 from tapwise_server.serving.lookups import Lookups
 from tapwise_server.serving.meters import Meters
 from tapwise_server.serving.model import Model, Pending
+from tapwise_server.serving.onnx_runtime import OnnxRuntimeModel
 from tapwise_server.serving.pool_compiler import PoolCompiler, still_compiling
 from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.store.versions import Version
@@ -135,7 +137,9 @@ class Models:
                 compiler = PoolCompiler(
                     self._services, version, bundle, self.shutdown, self.meters.tally(version)
                 )
-                model = Model(compiler, self._make_room)
+                model = (Model if bundle.manifest.engine == XLA else OnnxRuntimeModel)(
+                    compiler, self._make_room
+                )
                 model.warm(shapes, load)
                 weakref.finalize(model, _release, files.pop_all())
         except Exception as error:

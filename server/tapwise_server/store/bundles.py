@@ -14,11 +14,13 @@ from tapwise_export import archive, storage
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling import keys, shapes
 from tapwise_export.errors import BundleError
-from tapwise_export.manifest import GRAPH, Manifest
+from tapwise_export.manifest import GRAPH, XLA, Manifest
 from tapwise_export.media.layout import Layout
 from tapwise_export.media.processing import Processing
+from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.graph import Graph
 from tapwise_lowering.interpreter import check_supported
+from tapwise_lowering.rules.stablehlo import check_calls
 from tapwise_server.errors import ServingError
 from tapwise_server.store.leases import settle
 from tapwise_server.store.store import Store
@@ -58,11 +60,11 @@ class Bundles:
         check_name(name)
         try:
             bundle = Bundle(folder)
+            _check_contents(bundle)
         except BundleError as error:  # its paths mean nothing to whoever sent it
             raise BundleError(
                 str(error).replace(f"{folder}/", "").replace(str(folder), "the upload")
             ) from None
-        check_supported(bundle.graph.nodes)
         digests = {**bundle.manifest.files, archive.MANIFEST: storage.digest(folder / archive.MANIFEST)}
         fields = {
             "model": name,
@@ -90,6 +92,10 @@ class Bundles:
 
     def graph(self, version: Version) -> Graph:
         return self.outline(version).graph
+
+    def require_xla(self, version: Version, done: str) -> None:
+        if self.outline(version).manifest.engine != XLA:
+            raise UnsupportedError(f"{version} was exported for ONNX Runtime, so it cannot be {done}")
 
     def train_graph(self, version: Version) -> Graph | None:
         name = self.outline(version).manifest.train_graph
@@ -127,6 +133,18 @@ class Bundles:
 
     def _read_json(self, name: str) -> Any:
         return json.loads(b"".join(self._store.files.backend.chunks(name)))
+
+
+def _check_contents(bundle: Bundle) -> None:
+    """Nothing in it may reach outside it, and every op needs a rule."""
+    if bundle.manifest.engine != XLA:
+        from tapwise_export.onnx_file.runner import check_files  # slow to import
+
+        check_files(bundle.path, bundle.manifest.files)
+        return
+    for graph in (bundle.graph, *([bundle.train_graph] if bundle.manifest.train_graph else [])):
+        check_supported(graph.nodes)
+        check_calls(graph.nodes)
 
 
 @contextmanager

@@ -132,5 +132,7 @@ tokens = sa.Table(
     _required("scopes", sa.JSON),
     _required("created_at", sa.Double),
 )
-revisions = sa.Table("tapwise_revisions", metadata, sa.Column("number", sa.BigInteger, primary_key=True))
+revisions = sa.Table(
+    "tapwise_revisions", metadata, sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False)
+)
 """One row, which rises with each change to versions, aliases or tokens."""

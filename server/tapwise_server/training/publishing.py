@@ -14,6 +14,7 @@ from tapwise_export.comparison import compare
 from tapwise_export.compiling.hardware import version_of
 from tapwise_export.errors import VerificationError
 from tapwise_export.manifest import ONNX, SAMPLE, WEIGHTS, Status
+from tapwise_export.onnx_file.runner import check_files
 from tapwise_export.onnx_file.runtime import Session
 from tapwise_export.onnx_file.weights import write_with_weights
 from tapwise_export.runner import Runner
@@ -39,6 +40,7 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
     formats = {name: _inherited(status) for name, status in manifest.formats.items()}
     onnx = manifest.formats["onnx"]
     if ONNX in manifest.files:
+        check_files(parent.path, manifest.files)
         write_with_weights(parent, weights, folder / ONNX)
     if ONNX in manifest.files and onnx.state == "verified":
         expected, source = Session(folder / ONNX).run(inputs), "onnxruntime"

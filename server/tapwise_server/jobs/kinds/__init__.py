@@ -1,11 +1,11 @@
-"""The kinds of job. A new kind is a module with these three things, and an entry in `KINDS`."""
+"""The kinds of job. A new kind is a module with what `Kind` lists, and an entry in `KINDS`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tapwise_server.jobs.board import Order
 from tapwise_server.jobs.context import Context
-from tapwise_server.jobs.kinds import compiling, training
+from tapwise_server.jobs.kinds import compiling, exporting, training
 from tapwise_server.services import Services
 from tapwise_server.training.recipe import Recipe
 
@@ -17,9 +17,12 @@ class Kind(NamedTuple):
     """Checks such a request in the server, and pins down whatever could change while it waits."""
     run: Callable[[Mapping[str, Any], Context], Any]
     """Does the order's request in a child process, and returns the result. It may be run more than once."""
+    scope: str = "train"
+    """Of the token that submits it."""
 
 
 KINDS = {
+    exporting.KIND: Kind(exporting.Request, exporting.order, exporting.run, "admin"),
     compiling.KIND: Kind(compiling.Request, compiling.order, compiling.run),
     training.KIND: Kind(Recipe, training.order, training.run),
 }

@@ -41,6 +41,7 @@ class Request(BaseModel):
 def order(submitted: Mapping[str, Any], services: Services) -> Order:
     request = validate(Request, submitted)
     version = services.store.registry.get(request.model, request.version)
+    services.bundles.require_xla(version, "compiled")
     if request.target_description is None:
         target = services.target if request.target is None else targets.named(request.target)
     elif request.target in (None, "cuda"):

@@ -39,6 +39,7 @@ KIND = "train"
 def order(submitted: Mapping[str, Any], services: Services) -> Order:
     recipe = validate(Recipe, spelling.written_out(submitted))
     version = services.store.registry.get(recipe.model, recipe.version)
+    services.bundles.require_xla(version, "trained")
     target = targets.named(recipe.device or "cpu")
     target.check_precision(recipe.precision)
     recipe = replace(recipe, model=version.model, version=version.version, device=target.name)
