@@ -1,6 +1,12 @@
 """The op family as one table. Each case runs on `torch.nn.functional` or on `tapwise.ops`, passed as `F`."""
 
+import random
+
+import pytest
+
 from tests.support import HAS_LANCZOS
+
+slow = pytest.mark.conformance
 
 
 def _resize(**arguments):
@@ -35,6 +41,22 @@ def cases(rank):
     found["pad_value"] = _pad((2, 1), "constant", value=7)
     found["max_pool"] = lambda F, x: getattr(F, f"adaptive_max_pool{rank}d")(x, (3, 5, 2)[:rank])
     return found
+
+
+def some(found, count, seed):
+    """That many cases or samples, in their order, picked by a seed. All of them for a count of None."""
+    keys = list(found) if isinstance(found, dict) else range(len(found))
+    if count is None or len(keys) <= count:
+        return found
+    kept = sorted(random.Random(str(seed)).sample(keys, count), key=keys.index)
+    return {key: found[key] for key in kept} if isinstance(found, dict) else [found[key] for key in kept]
+
+
+def quick_and_whole(count):
+    """Runs a test with `count` for `some` by default, and with None under the conformance marker."""
+    return pytest.mark.parametrize(
+        "count", [pytest.param(count, id="some"), pytest.param(None, id="all", marks=slow)]
+    )
 
 
 def copies(name):

@@ -65,17 +65,22 @@ def table(rank, dtype):
     return {name: partial(case, F) for name, case in family.cases(rank).items() if accepted(name)}
 
 
-@pytest.mark.parametrize("rank", [slow(1), 2, slow(3)])
-@pytest.mark.parametrize("dtype", ["float32", "uint8", slow("bfloat16"), slow("float16"), slow("float64")])
-def test_static_sizes(export, rank, dtype):
-    functions, x = table(rank, dtype), noise(*family.SHAPES[rank], dtype=dtype)
+WHOLE_TABLE = [
+    slow(rank, dtype, None)
+    for rank in (1, 2, 3)
+    for dtype in ("float32", "uint8", "bfloat16", "float16", "float64")
+]
+
+
+@pytest.mark.parametrize(("rank", "dtype", "count"), [(2, "float32", 8), (2, "uint8", 5), *WHOLE_TABLE])
+def test_static_sizes(export, rank, dtype, count):
+    functions, x = family.some(table(rank, dtype), count, dtype), noise(*family.SHAPES[rank], dtype=dtype)
     assert_family(export(Many(functions), x), functions, x)
 
 
-@pytest.mark.parametrize("rank", [1, slow(2), slow(3)])
-@pytest.mark.parametrize("dtype", ["float32", *map(slow, ["uint8", "bfloat16", "float16", "float64"])])
-def test_dynamic_sizes(export, rank, dtype):
-    functions = table(rank, dtype)
+@pytest.mark.parametrize(("rank", "dtype", "count"), [(1, "float32", 5), *WHOLE_TABLE])
+def test_dynamic_sizes(export, rank, dtype, count):
+    functions = family.some(table(rank, dtype), count, "dynamic")
     bundle = export(Many(functions), noise(*family.SHAPES[rank], dtype=dtype), dynamic=every_axis(rank))
     assert not any(file.concrete_because for file in bundle.manifest.stablehlo)
     x = noise(*family.OTHER_SHAPES[rank], dtype=dtype)
@@ -175,8 +180,8 @@ def test_resize_to_another_tensors_size_is_native_at_even_ratios(export):
             assert_matches(outputs["output"], in_torch(function, x, y))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_explicit_backward_ops(export, dynamic):
+@pytest.mark.parametrize(("dynamic", "count"), [(False, 3), slow(False, None), slow(True, None)])
+def test_explicit_backward_ops(export, dynamic, count):
     def smaller(g):
         return g[..., 2:, 3:]
 
@@ -193,6 +198,7 @@ def test_explicit_backward_ops(export, dynamic):
         "replicate": lambda g: aten.replication_pad2d_backward(g, smaller(g), (1, 2, 3, -1)),
         "average": lambda g: aten._adaptive_avg_pool2d_backward(smaller(g), g),
     }
+    functions = family.some(functions, count, "backward")
     bundle = export(Many(functions), noise(2, 2, 9, 11), dynamic=every_axis(2) if dynamic else None)
     assert_family(bundle, functions, noise(*((1, 2, 14, 8) if dynamic else (2, 2, 9, 11)), seed=1))
     assert not any("Scatter" in op for op in onnx_ops(bundle))

@@ -25,7 +25,7 @@ def resizes_and_pads(x):
     return F.pad(F.interpolate(x, size=(20, 9)), (2, 2, 1, 1), "circular")
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.conformance), "tpu"])
+@pytest.mark.parametrize("platform", ["cpu", *(pytest.param(p, marks=pytest.mark.conformance) for p in ("cuda", "tpu"))])
 def test_iree_runs_forward_and_backward(export, platform):
     x = noise(2, 3, 8, 9)
     bundle, expected = export(Call(resizes_and_pads), x, formats=["stablehlo"]), in_torch(resizes_and_pads, x)

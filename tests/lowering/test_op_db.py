@@ -8,7 +8,7 @@ import pytest
 
 from tapwise import ops
 from tapwise_lowering.rules import RULES
-from tests import op_db
+from tests import family, op_db
 from tests.support import assert_matches, exact_transpose, noise, to_numpy, to_torch, torch_grads
 
 
@@ -28,12 +28,9 @@ def counterpart(name):
     return getattr(ops, name, None) or RULES[f"aten.{name}.default"].lower
 
 
-LONG = ("grid_sample", "max_pool3d", "trilinear")
-SLOW = {entry: [pytest.mark.conformance] for entry in op_db.ENTRIES if any(word in entry for word in LONG)}
-
-
-@pytest.mark.parametrize("entry", [pytest.param(entry, marks=SLOW.get(entry, [])) for entry in op_db.ENTRIES])
-def test_op_db(entry):
+@family.quick_and_whole(2)
+@pytest.mark.parametrize("entry", op_db.ENTRIES)
+def test_op_db(entry, count):
     theirs, samples = op_db.samples(entry)
     if theirs is None:
         pytest.skip("this PyTorch has no such entry")
@@ -42,7 +39,7 @@ def test_op_db(entry):
         counterpart(entry.split(":")[0]),
         any(word in entry for word in ("nearest", "pad", "pixel", "max")),
     )
-    for arrays, call in samples:
+    for arrays, call in family.some(samples, count, entry):
         expected = [to_numpy(result) for result in call(theirs, *map(to_torch, arrays))]
         grad = noise(*expected[0].shape)
 

@@ -27,16 +27,18 @@ from tests.support import (
 RANKS = pytest.mark.parametrize("rank", [1, 2, 3])
 
 
-def all_cases(rank, keep=lambda name: True):
-    """One function for a rank's whole table, so that it compiles once."""
+def all_cases(rank, count=None, seed=None, keep=lambda name: True):
+    """One function for a rank's table, so that it compiles once. Each test's seed picks other cases."""
     cases = {name: case for name, case in family.cases(rank).items() if keep(name)}
+    cases = family.some(cases, count, (rank, seed))
     return cases, lambda x: {name: case(ops, x) for name, case in cases.items()}
 
 
 @RANKS
+@family.quick_and_whole(8)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_forward_and_backward(rank, dtype):
-    (cases, ours), x = all_cases(rank), noise(*family.SHAPES[rank], dtype=dtype)
+def test_forward_and_backward(rank, dtype, count):
+    (cases, ours), x = all_cases(rank, count, dtype), noise(*family.SHAPES[rank], dtype=dtype)
     with jax.enable_x64(dtype == "float64"):
         outputs = jax.jit(ours)(x)
         grads = {name: noise(*y.shape, dtype=dtype, seed=1) for name, y in outputs.items()}
@@ -51,8 +53,9 @@ def test_forward_and_backward(rank, dtype):
 
 
 @RANKS
-def test_vmap_jvp_and_second_derivative(rank):
-    cases, ours = all_cases(rank, lambda name: name.endswith(("_scale", "_mixed", "_pool")))
+@family.quick_and_whole(2)
+def test_vmap_jvp_and_second_derivative(rank, count):
+    cases, ours = all_cases(rank, count, "vmap", lambda name: name.endswith(("_scale", "_mixed", "_pool")))
     x, v = noise(*family.SHAPES[rank]), noise(*family.SHAPES[rank], seed=1)
     mapped = jax.jit(jax.vmap(ours, in_axes=-1))(np.stack([x, v], -1))
     _, tangents = jax.jit(lambda x, v: jax.jvp(ours, (x,), (v,)))(x, v)
@@ -69,9 +72,10 @@ def test_vmap_jvp_and_second_derivative(rank):
 
 
 @RANKS
+@family.quick_and_whole(4)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_precision_is_one_rounding_from_exact(rank, dtype):
-    (cases, ours), x = all_cases(rank), noise(*family.SHAPES[rank], dtype=dtype)
+def test_half_precision_is_one_rounding_from_exact(rank, dtype, count):
+    (cases, ours), x = all_cases(rank, count, dtype), noise(*family.SHAPES[rank], dtype=dtype)
     for name, y in jax.jit(ours)(x).items():
         assert y.dtype == x.dtype
         exact = in_torch(partial(cases[name], F), x.astype(np.float32))
@@ -79,8 +83,9 @@ def test_half_precision_is_one_rounding_from_exact(rank, dtype):
 
 
 @RANKS
-def test_uint8_has_pytorchs_bits(rank):
-    cases, ours = all_cases(rank, lambda name: family.takes_uint8(name, rank))
+@family.quick_and_whole(8)
+def test_uint8_has_pytorchs_bits(rank, count):
+    cases, ours = all_cases(rank, count, "uint8", lambda name: family.takes_uint8(name, rank))
     x = noise(*family.SHAPES[rank], dtype="uint8")
     for name, y in jax.jit(ours)(x).items():
         assert_matches(y, in_torch(partial(cases[name], F), x), 0)
@@ -96,9 +101,10 @@ def test_pads_copy_any_dtype(dtype):
 
 
 @RANKS
+@family.quick_and_whole(4)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_nan_and_inf_stay_local(rank, poison):
-    (cases, ours), x = all_cases(rank), noise(*family.SHAPES[rank])
+def test_nan_and_inf_stay_local(rank, poison, count):
+    (cases, ours), x = all_cases(rank, count, poison), noise(*family.SHAPES[rank])
     x[(0, 1, *[3] * rank)] = poison
     for name, y in jax.jit(ours)(x).items():
         expected = in_torch(partial(cases[name], F), x)
@@ -241,9 +247,10 @@ def test_lanczos_photo_downscale():
 
 
 @RANKS
-def test_channels_last(rank):
+@family.quick_and_whole(4)
+def test_channels_last(rank, count):
     cases, _ = all_cases(
-        rank, lambda name: name != "max_pool" and not name.endswith(("_size", "_recomputed"))
+        rank, count, "last", lambda name: name != "max_pool" and not name.endswith(("_size", "_recomputed"))
     )
     last = SimpleNamespace(
         **{op: partial(getattr(ops, op), channels_last=True) for op in ("interpolate", "pad")}

@@ -19,6 +19,7 @@ from tapwise_lowering.taps.pad_maps import PAD_MAPS
 from tapwise_lowering.taps.resize_maps import Antialiased, Area, Interpolated, Nearest
 from tapwise_lowering.taps.strategies import windows
 from tapwise_lowering.taps.table import table_of
+from tests import family
 from tests.support import assert_matches, noise
 
 
@@ -54,8 +55,9 @@ def dense(index, weight, columns, runs=()):
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 @pytest.mark.parametrize("other", [(), (1,), (128,), (2, 2)], ids=["1d", "2d-small", "2d-large", "3d"])
-def test_nearest_for_all_size_pairs_up_to_96(mode, other):
-    for size in range(1, 97):
+@family.quick_and_whole(12)
+def test_nearest_for_size_pairs_up_to_96(mode, other, count):
+    for size in family.some(range(1, 97), count, (mode, other)):
         x = torch.arange(size, dtype=torch.float32).reshape(1, 1, *[1] * len(other), size)
         for out in range(1, 97):
             expected = F.interpolate(x, (*other, out), mode=mode).reshape(-1, out)[0].numpy()
@@ -72,7 +74,7 @@ def test_closed_form_transposes_are_exact():
         assert np.abs(back - forward.T).max() < 1e-14, axis_map
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=family.slow) for n in range(15, 60))])
 def test_strategies_agree_are_adjoint_and_keep_nan_local(seed):
     axis_map, axis = random_map(seed), seed // 5 % 3
     matrix = dense(*axis_map.table(NUMPY), axis_map.in_size)
