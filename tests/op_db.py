@@ -1,5 +1,6 @@
 """PyTorch's own samples: all of them, and those of the resize and pad family."""
 
+import gc
 import itertools
 from functools import cache, partial
 
@@ -29,6 +30,7 @@ def database():
     """Each entry under its name, and its variant's after a colon."""
     from torch.testing._internal.common_methods_invocations import op_db
 
+    gc.freeze()  # op_db is a million objects, and tracing starts many collections
     return {f"{info.name}:{info.variant_test_name}".removesuffix(":"): info for info in op_db}
 
 

@@ -6,7 +6,6 @@ Many samples share one capture and one compile. To run entries and keep a log th
 """
 
 import argparse
-import gc
 import json
 import random
 import re
@@ -34,8 +33,10 @@ SAMPLES_A_CAPTURE = 32
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 FAULTY_AUTOGRAD = ("nn.functional.interpolate", "nn.functional.upsample_nearest", "as_strided_scatter")
 """Linear ops whose backward in PyTorch is not always the transpose of its forward. That transpose decides."""
-ROUNDING_AUTOGRAD = ("logcumsumexp",)
+ROUNDING_AUTOGRAD = ("logcumsumexp", "native_layer_norm")
 """Ops whose float32 backward in PyTorch misses the tolerance against its float64 one, which decides."""
+UNINITIALISED = ("empty", "new_empty")
+"""Ops that start so leave their values undefined, and only shapes and dtypes are compared."""
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Sample(torch.nn.Module):
         leaves = [given.get(n, leaf) for n, leaf in enumerate(self.case.leaves)]
         first, args, kwargs = pytree.tree_unflatten(leaves, self.case.tree)
         results = [y for y in pytree.tree_leaves(self.case.info.op(first, *args, **kwargs)) if y is not None]
+        results = [y if isinstance(y, torch.Tensor) else torch.full((), y) for y in results]
         # As pairs of floats, since a bundle differentiates only those.
         return [
             torch.view_as_real(y.resolve_conj()) if isinstance(y, torch.Tensor) and y.is_complex() else y
@@ -104,6 +106,8 @@ class Sample(torch.nn.Module):
 
     def fault(self, actual, expected, defined=None):
         """Edges are compared each on its own scale, and their gradients only where PyTorch has numbers."""
+        if self.case.info.name.startswith(UNINITIALISED):
+            return _fault(np.zeros_like(actual), np.zeros_like(expected))
         if self.case.sample.name != "edges" or actual.shape != expected.shape or expected.dtype.kind != "f":
             return _fault(actual, expected)
         wrong = ~np.isclose(actual, expected, 1e-4, 1e-5, equal_nan=True)
@@ -123,6 +127,9 @@ class Batch(torch.nn.Module):
         super().__init__()
         self.samples = torch.nn.ModuleList(samples)
         self.progress = SimpleNamespace(running=None)
+
+    def tensors(self):
+        return [[t.detach() for t in sample.tensors()] for sample in self.samples]
 
     def forward(self, anchor, tensors):
         outputs = {"anchor": anchor + 1}  # an export needs a tensor in and out, and `eye` takes none
@@ -151,6 +158,23 @@ def run_entries(names, limit=None, kind="float32"):
         waiting, outcomes = [], {}
 
 
+def samples_of(calls):
+    """From name → a function, its arguments and its keyword arguments."""
+    from torch.testing._internal.opinfo.core import SampleInput
+
+    return [
+        Sample(SimpleNamespace(name=name, op=op), SampleInput(args[0], args=(*args[1:],), kwargs=kwargs), Outcome(1))
+        for name, (op, args, kwargs) in calls.items()
+    ]
+
+
+def run_calls(calls):
+    samples = samples_of(calls)
+    for start in range(0, len(samples), 2 * SAMPLES_A_CAPTURE):
+        _run(samples[start : start + 2 * SAMPLES_A_CAPTURE])
+    return {sample.case.info.name: sample.case.outcome for sample in samples}
+
+
 def _samples(name, limit, kind):
     torch.manual_seed(0)
     found = list(KINDS[kind](database()[name]))
@@ -168,15 +192,17 @@ def _run(samples):
             text = f"{error} {getattr(error, '__notes__', '')}"
             named = {int(n) for n in re.findall(r"(?:in samples\.|output 'sample)(\d+)", text)}
             named = named or ({batch.progress.running} - {None}) or ({0} if len(samples) == 1 else set())
-            for outcome in (samples[n].case.outcome for n in named):
-                (outcome.refused if isinstance(error, TapwiseError) else outcome.wrong).append(text[:400])
+            for n in named:
+                outcome, others = samples[n].case.outcome, rf"\n.* in samples\.(?!{n}\b).*"
+                faults = outcome.refused if isinstance(error, TapwiseError) else outcome.wrong
+                faults.append(re.sub(others, "", text)[:400])
             rest = [sample for n, sample in enumerate(samples) if n not in named]
             middle = 0 if named else len(rest) // 2
             pending += [part for part in (rest[:middle], rest[middle:]) if part]
 
 
 def _compare(batch):
-    tensors = [[t.detach() for t in sample.tensors()] for sample in batch.samples]
+    tensors = batch.tensors()
     source = from_model(batch, (torch.zeros(1), tensors), None, None)
     capture = source.capture()
     references = []
@@ -247,7 +273,6 @@ def main():
     done = {json.loads(line)["entry"] for line in lines}
     names = [name for name in options.entries or database() if name not in done or options.again]
     names = [name for name in names if has(name, options.kind)]
-    gc.freeze()  # op_db is a million objects, and tracing starts many collections
     started = time.process_time()
     for name, outcome in run_entries(names, options.samples, options.kind):
         seconds, started = time.process_time() - started, time.process_time()

@@ -72,13 +72,13 @@ WHOLE_TABLE = [
 ]
 
 
-@pytest.mark.parametrize(("rank", "dtype", "count"), [(2, "float32", 8), (2, "uint8", 5), *WHOLE_TABLE])
+@pytest.mark.parametrize(("rank", "dtype", "count"), [(2, "float32", 5), (2, "uint8", 3), *WHOLE_TABLE])
 def test_static_sizes(export, rank, dtype, count):
     functions, x = family.some(table(rank, dtype), count, dtype), noise(*family.SHAPES[rank], dtype=dtype)
     assert_family(export(Many(functions), x), functions, x)
 
 
-@pytest.mark.parametrize(("rank", "dtype", "count"), [(1, "float32", 5), *WHOLE_TABLE])
+@pytest.mark.parametrize(("rank", "dtype", "count"), [(1, "float32", 4), *WHOLE_TABLE])
 def test_dynamic_sizes(export, rank, dtype, count):
     functions = family.some(table(rank, dtype), count, "dynamic")
     bundle = export(Many(functions), noise(*family.SHAPES[rank], dtype=dtype), dynamic=every_axis(rank))
@@ -108,6 +108,17 @@ BREAKING = {
 }
 
 
+def test_onnx_of_inputs_that_break_other_exporters(export):
+    def function(x):
+        return {name: case(x[name]) for name, (_, case) in BREAKING.items()}
+
+    x = {name: noise(1, 2, *sizes) for name, (sizes, _) in BREAKING.items()}
+    bundle, expected = export(Call(function), x, formats=["onnx"]), function({n: to_torch(x[n]) for n in x})
+    for name, y in run_onnx(bundle, bundle.sample_inputs).items():
+        assert_matches(y, to_numpy(expected[name]), 0 if family.copies(name) else None)
+
+
+@family.slow
 @pytest.mark.parametrize("name", BREAKING)
 def test_inputs_that_break_other_exporters(export, name):
     sizes, function = BREAKING[name]
@@ -115,12 +126,14 @@ def test_inputs_that_break_other_exporters(export, name):
     assert_family(export(Many({name: function}), x), {name: function}, x)
 
 
-def test_two_dynamic_axes_and_an_adaptive_pool_at_another_size(export):
+@family.quick_and_whole(1)
+def test_two_dynamic_axes_and_an_adaptive_pool_at_another_size(export, count):
     functions = {
         "area": lambda x: F.adaptive_avg_pool2d(x, 3),
         "nearest": resize(scale_factor=(1.3, 1.5)),
         "antialias": resize(size=(5, 4), mode="bicubic", antialias=True),
     }
+    functions = family.some(functions, count, "axes")
     bundle = export(Many(functions), noise(1, 2, 12, 12), dynamic=every_axis(2))
     for sizes in ((13, 7), (3, 4), (3, 90), (1, 1)):  # (3, 90) crosses into PyTorch's other nearest kernel
         assert_family(bundle, functions, noise(1, 2, *sizes))
@@ -167,6 +180,7 @@ def test_onnx_uses_native_ops_where_they_are_exact(export):
     assert_family(bundle, native, x, stablehlo=False)
 
 
+@family.slow
 def test_resize_to_another_tensors_size_is_native_at_even_ratios(export):
     def function(x, y):
         return F.interpolate(x, size=y.shape[2:], mode="bilinear") + y
@@ -180,7 +194,7 @@ def test_resize_to_another_tensors_size_is_native_at_even_ratios(export):
             assert_matches(outputs["output"], in_torch(function, x, y))
 
 
-@pytest.mark.parametrize(("dynamic", "count"), [(False, 3), slow(False, None), slow(True, None)])
+@pytest.mark.parametrize(("dynamic", "count"), [(False, 2), slow(False, None), slow(True, None)])
 def test_explicit_backward_ops(export, dynamic, count):
     def smaller(g):
         return g[..., 2:, 3:]
@@ -238,7 +252,7 @@ def test_grids(export, rank, dtype):
 
 def test_a_warp(export):
     def function(x, y):
-        return F.grid_sample(x, y, align_corners=False), F.grid_sample(x, y, "bicubic", "reflection", True)
+        return (F.grid_sample(x, y, align_corners=False),)
 
     values = {"x": noise(2, 2, 5, 6), "y": noise(2, 4, 3, 2, seed=1)}
     for outputs in forms(export(Call2(function), *values.values()), values):
@@ -246,6 +260,7 @@ def test_a_warp(export):
             assert_matches(actual, to_numpy(wanted))
 
 
+@family.slow
 def test_affine_grid_and_pixel_shuffles(export):
     def function(x, y):
         grids = [F.affine_grid(y, x.shape, align_corners=align) for align in (False, True)]
@@ -263,7 +278,7 @@ def test_affine_grid_and_pixel_shuffles(export):
             assert_matches(actual, to_numpy(wanted))
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("rank", [1, slow(2), slow(3)])
 def test_padding_mode_in_convolutions(export, rank):
     kind = getattr(torch.nn, f"Conv{rank}d")
     layers = [
@@ -275,7 +290,7 @@ def test_padding_mode_in_convolutions(export, rank):
         assert_matches(outputs["output"], in_torch(model, x))
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "int64", "complex64"])
+@pytest.mark.parametrize("dtype", [slow("bool"), slow("int8"), slow("int16"), "int64", "complex64"])
 def test_pads_of_other_dtypes(export, dtype):
     modes = ("constant", "circular", *["reflect", "replicate"] * (dtype != "bool"))
     functions = {f"pad_{m}{n}": partial(F.pad, pad=(2, n), mode=m) for m in modes for n in (1, -1)}

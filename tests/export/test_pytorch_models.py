@@ -218,5 +218,10 @@ def test_a_shape_that_depends_on_the_data_is_refused_where_it_begins(export):
 
 
 def test_a_random_op_in_eval_mode_is_named(export):
-    with pytest.raises(tapwise.ExportError, match=r"draws random numbers.*\n  aten\.randn_like"):
-        export(Call(lambda x: x + torch.randn_like(x)), noise(4))
+    with pytest.raises(tapwise.ExportError, match=r"draws random numbers.*\n  aten\.randn_like.*$"):
+        export(nn.Sequential(nn.Dropout(), nn.RReLU(), Call(lambda x: x + torch.randn_like(x))), noise(4))
+
+
+def test_a_sparse_tensor_is_refused(export):
+    with pytest.raises(tapwise.UnsupportedError, match=r"sparse_coo.*to_dense"):
+        export(Call(torch.sum), torch.eye(2).to_sparse())

@@ -28,8 +28,13 @@ def counterpart(name):
     return getattr(ops, name, None) or RULES[f"aten.{name}.default"].lower
 
 
-@family.quick_and_whole(2)
-@pytest.mark.parametrize("entry", op_db.ENTRIES)
+@pytest.mark.parametrize(
+    ("entry", "count"),
+    [
+        *((entry, 1) for entry in op_db.ENTRIES if "grid_sampler" not in entry),  # grid_sample calls those
+        *(pytest.param(entry, None, marks=family.slow) for entry in op_db.ENTRIES),
+    ],
+)
 def test_op_db(entry, count):
     theirs, samples = op_db.samples(entry)
     if theirs is None:

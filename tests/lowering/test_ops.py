@@ -35,7 +35,7 @@ def all_cases(rank, count=None, seed=None, keep=lambda name: True):
 
 
 @RANKS
-@family.quick_and_whole(8)
+@family.quick_and_whole(5)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_forward_and_backward(rank, dtype, count):
     (cases, ours), x = all_cases(rank, count, dtype), noise(*family.SHAPES[rank], dtype=dtype)

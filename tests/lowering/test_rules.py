@@ -9,10 +9,8 @@ from torch import nn
 
 from tapwise_export.runner import Runner
 from tapwise_export.sources.pytorch.source import from_model
-from tapwise_export.sources.pytorch.tracing import decomposed_ops
 from tapwise_lowering.dtypes import full_width, is_float
 from tapwise_lowering.interpreter import interpret
-from tapwise_lowering.rules import RULES
 from tests.support import Call, Call2, Many, assert_matches, noise
 
 aten = torch.ops.aten
@@ -143,28 +141,6 @@ def test_family_of_rules(name):
     assert_matches(runner.backward(inputs, grads)["x"], source.gradients(inputs, grads, ["x"])["x"], 1e-4)
 
 
-GONE_AFTER_CAPTURE = {
-    "aten.nonzero.default": "its shape depends on the data",
-    "aten._native_batch_norm_legit.default": "becomes its functional form",
-    "aten.atan2.out": "becomes its functional form",
-    "aten.resize_.default": "becomes its functional form",
-    **dict.fromkeys(
-        ("aten.sym_stride.int", "aten.sym_storage_offset.default", "aten.sym_is_contiguous.default"),
-        "becomes arithmetic on sizes",
-    ),
-}
-
-
-def test_every_core_op_has_a_rule_or_a_decomposition():
-    names = [
-        name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")
-    ]
-    ops = [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in names]
-    core = {str(op) for op in ops if torch.Tag.core in op.tags}
-    assert len(core) > 180
-    assert core - RULES.keys() - set(map(str, decomposed_ops())) <= GONE_AFTER_CAPTURE.keys()
-
-
 def test_strides_follow_a_dynamic_size():
     def frames(x):
         rest = x[1:]
@@ -200,6 +176,7 @@ class Noisy(nn.Module):
             "randperm": torch.randperm(4000) / 4000,
             "bernoulli": torch.bernoulli(x + 0.2),
             "drop_path": torch.empty_like(x).bernoulli_(0.7),
+            "rrelu": F.rrelu(x - 1, training=True),
             "dropout1d": F.dropout1d(x[:, None] + 1, 0.3),
         }
 

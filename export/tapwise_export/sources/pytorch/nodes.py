@@ -19,9 +19,10 @@ from tapwise_lowering.graph import Block, Node, Ref
 from tapwise_lowering.interpreter import listing
 from tapwise_lowering.sizes import SIZE_OPS
 
-aten = torch.ops.aten
 _PLACEMENT = {"device", "layout", "memory_format", "pin_memory", "non_blocking", "generator"}
 """Arguments that say where a tensor lives or comes from, and not what it holds."""
+_SWITCHES = ("train", "training", "dropout_p")
+"""Arguments that turn an op's randomness off."""
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 _OWN_FOLDER = str(Path(__file__).parent)
 _FRAME = re.compile(r'File "(.+)", line (\d+).*\n\s*(.*)')
@@ -59,11 +60,14 @@ def with_inner(nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
 
 
 def draws(node: fx.Node) -> bool:
-    if node.target is aten.scaled_dot_product_attention.default:
-        return len(node.args) > 4 and bool(node.args[4])
-    if node.target is aten.native_dropout.default:
-        return node.args[2] is not False
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    for place, argument in enumerate(op._schema.arguments):
+        if argument.name in _SWITCHES:
+            value = node.args[place] if place < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+            return value is None or bool(value)
+    return True
 
 
 def refuse_data_dependent_shapes(nodes: Sequence[fx.Node]) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tapwise_export.errors import ExportError, summary
 from tapwise_lowering.dtypes import DTYPES, DType, dtype_named
+from tapwise_lowering.errors import UnsupportedError
 
 
 def numpy_dtype(dtype: torch.dtype) -> DType:
@@ -17,6 +18,8 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """Shares memory with the tensor where it can."""
+    if tensor.layout != torch.strided:
+        raise UnsupportedError(f"a tensor of layout {tensor.layout} is not supported; call .to_dense() first")
     dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach().cpu().resolve_conj().contiguous()
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy().view(dtype)
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import DTYPES, FLOAT32, DType, accumulator, is_float, result_type
-from tapwise_lowering.rules.aten.elementwise import cast
+from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.rules.aten.elementwise import cast, leaky_relu
 from tapwise_lowering.rules.registry import aten
 from tapwise_lowering.sizes import is_symbolic
 from tapwise_lowering.taps.algebra import Size
@@ -113,9 +114,23 @@ def bernoulli(x: Array, p: Any = 0.5, *, key: Array) -> Array:
     return jnp.less(rand(x.shape, key=key), p).astype(x.dtype)
 
 
+@aten("rrelu_with_noise_functional", random=True)
+def rrelu(
+    x: Array, noise: Array, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *, key: Array | None = None
+) -> tuple[Array, Array]:
+    if not training:
+        return leaky_relu(x, (low + high) / 2), noise
+    if key is None:
+        raise UnsupportedError("rrelu in training mode draws random numbers, which a branch or a loop cannot")
+    slopes = jnp.where(x > 0, 1, uniform(x, low, high, key=key))
+    return x * slopes, slopes
+
+
 @aten("native_dropout", random=True)
-def native_dropout(x: Array, p: float, train: bool | None, *, key: Array) -> tuple[Array, Array]:
+def native_dropout(x: Array, p: float, train: bool | None, *, key: Array | None = None) -> tuple[Array, Array]:
     if train is False:
         return x, jnp.ones(x.shape, bool)
+    if key is None:
+        raise UnsupportedError("dropout in training mode draws random numbers, which a branch or a loop cannot")
     kept = rand(x.shape, key=key) >= p
     return (x.astype(accumulator(x.dtype)) * kept * (0 if p == 1 else 1 / (1 - p))).astype(x.dtype), kept

@@ -60,6 +60,14 @@ def solve_triangular(
     return kernels.solve_triangular(a.mT, b.mT, upper=not upper, unit=unitriangular).mT
 
 
+@aten("triangular_solve")
+def triangular_solve(
+    b: Array, a: Array, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Array, Array]:
+    x = kernels.solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unit=unitriangular)
+    return x, jnp.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:]))
+
+
 @aten("cholesky")
 def cholesky(a: Array, upper: bool = False) -> Array:
     return kernels.cholesky(a.mT).mT if upper else kernels.cholesky(a)
