@@ -17,7 +17,8 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -rfEs
 
-conformance: setup
+conformance:
+	$(MAKE) setup EXTRAS=$(EXTRAS),conformance
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -rfEs -m conformance
 
 lint: setup

@@ -17,7 +17,7 @@ def parsed(text, opset=18, **weights):
 
 
 def of_nodes(calls, inputs, opset):
-    """One output for each (op, arguments, attributes[, count]). An argument is an input's name, or a constant."""
+    """Each call is (op, arguments, attributes[, outputs]). An argument is an input's name, or a constant."""
     nodes, constants = [], []
     for number, (op, arguments, attributes, *count) in enumerate(calls):
         names = []

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tapwise import ops
+    from tapwise import onnx_backend, ops
     from tapwise.library import export, load
     from tapwise_export.bundle import Bundle
     from tapwise_export.errors import BundleError, ExportError, VerificationError
@@ -25,6 +25,7 @@ __all__ = [
     "VerificationError",
     "export",
     "load",
+    "onnx_backend",
     "ops",
     "register_rule",
 ]
@@ -41,8 +42,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("tapwise.ops")
+    if name in ("onnx_backend", "ops"):
+        return import_module(f"tapwise.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("tapwise")
     if name in _HOMES:

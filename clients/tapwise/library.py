@@ -34,7 +34,8 @@ def export(
     Args:
         source: a `torch.nn.Module`, an `ExportedProgram`, the path of a `.pt2` or `.onnx` file,
             `hf:ORG/NAME`, a JAX function, or a Flax or Equinox module.
-        args: example arguments of `forward`. None takes an exported program's own, or noise for an ONNX file.
+        args: example arguments of `forward`. None takes an exported program's own, or noise for an ONNX
+            file or an `hf:` model.
         path: where the bundle goes. It appears whole or not at all.
         kwargs: example keyword arguments. Arguments that are not tensors become constants.
         dynamic: the axes whose size may vary, such as `{"x": {0: "batch"}}`. An ONNX file has its own.
@@ -63,26 +64,31 @@ def export(
         "limits": limits,
         "progress": progress,
     }
-    is_jax = callable(source) and not _is_torch(source)
-    check_options(source, engine, widen, weights is not None and not is_jax)
+    check_options(source, engine, widen, weights is not None)
     if is_onnx_file(source):
         from tapwise_export.sources.onnx.exporting import export_onnx
 
         options |= {"args": args, "kwargs": kwargs, "dynamic": dynamic, "engine": engine, "widen": widen}
         return export_onnx(Path(source).expanduser(), path, processing=wanted, **options)
-    if is_jax:
+    if is_jax(source):
         from tapwise_export.sources.jax.exporting import export_jax
 
         if isinstance(weights, str | os.PathLike):
-            raise InputError("for a JAX function, weights is the pytree itself, not a file")
+            raise InputError(
+                "a JAX model takes no file of weights. Pass the pytree itself as weights=, "
+                "or have the factory return (model, weights)."
+            )
         options |= {"kwargs": kwargs, "weights": weights, "dynamic": dynamic}
         return export_jax(source, args, path, processing=wanted, **options)
-    from tapwise_export.sources.pytorch import checkpoints, hub_processing, loading
+    from tapwise_export.sources.pytorch import checkpoints, hub_inputs, hub_processing, loading
     from tapwise_export.sources.pytorch.source import from_model
 
     model = loading.load_model(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
     if isinstance(source, str) and source.startswith("hf:"):
         wanted = hub_processing.completed(source, model, wanted, *loading.first_shape(args, kwargs, dynamic))
+        if not kwargs and (args is None or (isinstance(args, tuple | list) and not args)):
+            kwargs, own_axes = hub_inputs.default(source, model, wanted)
+            args, dynamic = (), own_axes if dynamic is None else dynamic
     if weights is not None:
         model = checkpoints.loaded(model, Path(weights).expanduser(), weights_prefix, trust_pickle)
     return pipeline.export(from_model(model, args, kwargs, dynamic), path, processing=wanted, **options)
@@ -100,10 +106,11 @@ def check_options(source: Any, engine: str, widen: bool, has_checkpoint: bool) -
         raise InputError("--engine (engine=) and --widen (widen=) are for ONNX files only")
 
 
-def _is_torch(source: Any) -> bool:
+def is_jax(source: Any) -> bool:
     """Without importing torch: whoever holds one of its objects has."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+    is_torch = torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+    return callable(source) and not is_torch
 
 
 def read_processing(given: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any] | None:

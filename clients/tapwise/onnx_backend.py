@@ -27,7 +27,7 @@ class Prepared(base.BackendRep):
         self._results = base.namedtupledict("Outputs", running.outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a dict, a list in the model's order or a lone array. The result is indexed by place or name."""
+        """Takes a dict, a list in the model's order or a lone array. Index the result by place or name."""
         names = self._running.inputs
         if not isinstance(inputs, Mapping):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]

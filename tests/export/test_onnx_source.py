@@ -205,7 +205,8 @@ def _doubling(count):
     [
         (FOUND, UnsupportedError, "NonZero node 'finder' gives depends on the data.*--engine onnxruntime"),
         (
-            "(float[9, 9] x) => (float[?] y) { n = ArgMax(x) m = ReduceMax<keepdims = 0>(n) y = Range(m, m, m) }",
+            "(float[9, 9] x) => (float[?] y) "
+            "{ n = ArgMax(x) m = ReduceMax<keepdims = 0>(n) y = Range(m, m, m) }",
             UnsupportedError,
             "Range node 'y' gives depends on the data.*input 'x'",
         ),

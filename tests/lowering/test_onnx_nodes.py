@@ -19,7 +19,7 @@ FAMILY = re.compile(
 
 # Cases → what their refusal must say, which is also the reason.
 REFUSED = {
-    r"(cast|castlike|dequantizelinear|quantizelinear)_(?i:.*(e4m3|e5m2|e8m0|e2m1|int4|int2))": "element type (float|u?int)",
+    r"(cast|castlike|(de)?quantizelinear)_(?i:.*(e4m3|e5m2|e8m0|e2m1|int[24]))": "element type (float|u?int)",
     r"string_|strnormalizer_|regex_full_match_|equal_string|ai_onnx_ml_label_encoder_": "element type string",
     r"nonzero_|nonmaxsuppression_|unique_|compress_|if_opt$": "depends on the data",
     r"training_dropout(_default)?(_mask)?$": "draws random numbers",

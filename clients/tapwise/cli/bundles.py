@@ -77,35 +77,36 @@ def export(
             )
         else:
             options |= {"weights": weights, "weights_prefix": weights_prefix, "trust_pickle": trust_pickle}
-            bundle = _from_torch(source, output, declared, sample, steps, **options)
-    report.show(bundle, as_json)
+            bundle = _from_python(source, output, declared, sample, steps, **options)
+    report.show(bundle, as_json, progress.seconds)
     if sample is not None:
         typer.echo(
             f"warning: the sample from {sample} travels with the bundle; whoever gets one gets both", err=True
         )
 
 
-def _from_torch(
+def _from_python(
     source: str, output: Path, declared: "Declared", sample: Path | None, steps: Any, **options: Any
 ) -> "Bundle":
     from tapwise import library
-    from tapwise.cli import arguments
+    from tapwise.cli.arguments import Declared
     from tapwise_export import samples
-    from tapwise_export.sources.pytorch import hub_processing, loading
+    from tapwise_export.sources.pytorch import hub_inputs, hub_processing, loading
 
-    model = loading.load_model(source)
+    model, given = loading.load_model(source), declared.sample
     if source.startswith("hf:"):
         shape = loading.first_shape(None, declared.sample, declared.dynamic)
         steps = hub_processing.completed(source, model, steps, *shape)
-        declared = (
-            declared if declared.sample else arguments.declared_inputs(hub_processing.default_input(steps))
-        )
+        declared = declared if given else Declared(*hub_inputs.default(source, model, steps))
+    if isinstance(model, tuple) and len(model) == 2 and library.is_jax(model[0]):
+        model, options["weights"] = model[0], options["weights"] or model[1]
     arrays = declared.sample
     if sample is not None:
         arrays = samples.read(sample.expanduser(), arrays, loading.first_input(model), steps)
-        samples.check_against(arrays, declared.sample, declared.dynamic)
+        samples.check_against(arrays, given, declared.dynamic)
     args, kwargs = loading.call_by_name(model, arrays)
-    options |= {"dynamic": declared.dynamic, "limits": declared.limits, "processing": steps}
+    dynamic = {name: axes for name, axes in declared.dynamic.items() if name in arrays}
+    options |= {"dynamic": dynamic, "limits": declared.limits, "processing": steps}
     return library.export(model, args, output, kwargs=kwargs, **options)
 
 

@@ -78,7 +78,7 @@ class Window:
         ]
 
     def whole(self, sizes: Sequence[Size], ceil_mode: bool = False) -> Pads:
-        """The padding that holds just the windows. With ceil_mode the last still starts before the padding."""
+        """The padding that just holds the windows. With ceil_mode the last still starts before it."""
         pads = []
         for size, (before, after), span, step in zip(
             sizes, self.padding(sizes), self.spans, self.strides, strict=True
@@ -102,7 +102,7 @@ class Window:
         return Window.of(kernel, strides, self.dilations)
 
     def members(self, x: Array) -> Iterator[Array]:
-        """For each place in the window, in row-major order, what every window of a padded array holds there."""
+        """For each place in the window, in row-major order, what every window of a padded array has."""
         if math.prod(self.kernel) > MAX_MEMBERS:
             raise UnsupportedError(
                 f"a window of {list(self.kernel)} is over the limit of {MAX_MEMBERS} places"

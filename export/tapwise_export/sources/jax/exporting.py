@@ -1,6 +1,7 @@
 """From a JAX model to a bundle."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,11 @@ def export_jax(
 ) -> Bundle:
     """`options` are those of `pipeline.export`."""
     positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
-    source = JaxSource(*model_of(function, weights, positional), kwargs or {}, dynamic or {}, limits or {})
+    model, positional = model_of(function, weights, positional)
+    # JAX sorts keywords, and the bundle's inputs should follow the function's own order.
+    named = dict(kwargs or {})
+    leading = list(takewhile(named.__contains__, model.parameters[len(positional) :]))
+    source = JaxSource(model, [*positional, *map(named.pop, leading)], named, dynamic or {}, limits or {})
     if not to_onnx.is_installed():
         options["write_onnx"] = lambda *_: (Status("absent", to_onnx.NOT_INSTALLED), {})
     return pipeline.export(source, path, **options)

@@ -36,6 +36,12 @@ def path_name(path: Sequence[Any], separator: str = ".") -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=separator)
 
 
+def with_leaves(tree: Any, given: Mapping[int, Any]) -> Any:
+    """The tree, with other leaves at some places."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
+
+
 def _is_a(value: Any, module: str, name: str) -> bool:
     """Without importing the library: whoever holds one of its objects has."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -74,12 +80,12 @@ def _parameters(function: Any) -> list[str]:
 
 
 def _is_weight(leaf: Any) -> bool:
-    return is_array(leaf) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_array(leaf) and not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _from_tree(tree: Any, bind: Callable[[Any], Callable[..., Any]], parameters: list[str]) -> Model:
     """Leaves that are not arrays, such as an activation or a flag, stay as they are."""
-    leaves, structure = jax.tree.flatten_with_path(tree)
+    leaves = jax.tree.leaves_with_path(tree)
     places = [at for at, (_, leaf) in enumerate(leaves) if _is_weight(leaf)]
     weights = {path_name(leaves[at][0]) or "weights": leaves[at][1] for at in places}
     if len(weights) < len(places):
@@ -92,8 +98,7 @@ def _from_tree(tree: Any, bind: Callable[[Any], Callable[..., Any]], parameters:
         return "parameter" if is_float(weights[name].dtype) else "frozen"
 
     def bound(arrays: Sequence[Array]) -> Callable[..., Any]:
-        given = dict(zip(places, arrays, strict=True))
-        return bind(structure.unflatten(given.get(at, leaf) for at, (_, leaf) in enumerate(leaves)))
+        return bind(with_leaves(tree, dict(zip(places, arrays, strict=True))))
 
     return Model(weights, {name: role(name) for name in weights}, bound, parameters)
 

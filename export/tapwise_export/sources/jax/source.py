@@ -19,7 +19,7 @@ from tapwise_export.sources import Capture
 from tapwise_export.sources.axes import Dynamic, Limits, input_specs, limited
 from tapwise_export.sources.formulas import expression_of
 from tapwise_export.sources.jax import to_onnx
-from tapwise_export.sources.jax.models import Model, is_array, path_name
+from tapwise_export.sources.jax.models import Model, is_array, path_name, with_leaves
 from tapwise_export.storage import Arrays
 from tapwise_export.symbolic_sizes import symbolic_sizes
 from tapwise_lowering import guards
@@ -37,19 +37,17 @@ class JaxSource:
     def __init__(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: Dynamic, limits: Limits
     ) -> None:
-        self._model, self._limits, self._wide = (
-            model,
-            limits,
-            jax.dtypes.canonicalize_dtype(np.int64) == np.int64,
-        )
-        self._leaves, self._structure = jax.tree.flatten((tuple(args), dict(kwargs)))
+        self._model, self._limits = model, limits
+        self._wide = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+        self._call_tree = (tuple(args), dict(kwargs))
+        leaves = jax.tree.leaves_with_path(self._call_tree)
         self._places: dict[str, int] = {}
-        for at, (path, leaf) in enumerate(jax.tree.flatten_with_path((tuple(args), dict(kwargs)))[0]):
+        for at, (path, leaf) in enumerate(leaves):
             if is_array(leaf) and self._places.setdefault(self._input_name(path, len(args)), at) != at:
                 raise InputError(f"two inputs would be named {self._input_name(path, len(args))!r}")
         if not self._places:
-            raise InputError("the example arguments hold no array, so the model would have no input")
-        self.sample = _on_host("input", {name: self._leaves[at] for name, at in self._places.items()})
+            raise InputError("the model would have no input: the example arguments (--input) hold no array")
+        self.sample = _on_host("input", {name: leaves[at][1] for name, at in self._places.items()})
         self._weights = _on_host("weight", model.weights)
         if shared := sorted(self.sample.keys() & self._weights.keys()):
             raise InputError(f"{shared[0]!r} names both an input and a weight; rename one")
@@ -70,7 +68,7 @@ class JaxSource:
         """Takes the weights, then the inputs."""
         count = len(self._weights)
         given = dict(zip(self._places.values(), arrays[count:], strict=True))
-        args, kwargs = self._structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(self._leaves))
+        args, kwargs = with_leaves(self._call_tree, given)
         leaves = jax.tree.flatten_with_path(self._model.bound(arrays[:count])(*args, **kwargs))[0]
         outputs = {}
         for path, leaf in leaves:
@@ -96,7 +94,7 @@ class JaxSource:
 
     @contextmanager
     def _mode(self, failure: str) -> Iterator[None]:
-        """The caller's 64-bit mode, and full precision: a GPU's default would be TF32, and a TPU's bfloat16."""
+        """The caller's 64-bit mode, and full precision: a GPU defaults to TF32, and a TPU to bfloat16."""
         cpu = jax.devices("cpu")[0]
         try:
             with jax.enable_x64(self._wide), jax.default_matmul_precision("highest"), jax.default_device(cpu):
@@ -202,7 +200,7 @@ class JaxSource:
             )
 
         given = {at: wide(name, self.sample[name]) for name, at in self._places.items()}
-        args, kwargs = self._structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(self._leaves))
+        args, kwargs = with_leaves(self._call_tree, given)
         model = replace(
             self._model, weights={name: wide(name, array) for name, array in self._weights.items()}
         )
@@ -225,7 +223,7 @@ def _encoded(exported: jax.export.Exported) -> str:
         module = stablehlo.encoded(exported, differentiable=False)
     if len(module) > MAX_MODULE:
         raise TooLargeError(
-            f"the function's StableHLO is over the limit of {MAX_MODULE} bytes. Arrays that it closes over are "
-            "stored in it, so pass those as weights=."
+            f"the function's StableHLO is over the limit of {MAX_MODULE} bytes. Arrays that it closes over "
+            "are stored in it, so pass those as weights=."
         )
     return module

@@ -22,7 +22,7 @@ def is_installed() -> bool:
 
 
 def draft(function: Callable[..., Any], weights: Arrays, inputs: Sequence[TensorSpec], wide: bool) -> Draft:
-    """The weights go in as inputs and become initializers afterwards, so that none is folded or transposed."""
+    """The weights go in as inputs and become initializers later, so that none is folded or transposed."""
     specs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in weights.values()]
     specs += [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in inputs]
     proto = import_module("jax2onnx").to_onnx(function, specs, opset=OPSET, enable_double_precision=wide)

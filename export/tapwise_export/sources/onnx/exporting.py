@@ -43,7 +43,7 @@ def export_onnx(
     Args:
         args, kwargs: example arrays for any of the inputs, in order or by name.
         shapes: for any of the others, the shape of seeded noise. The rest take the file's shapes.
-        dynamic: the axes that may vary, of the inputs described so. None takes those that the file leaves open.
+        dynamic: the axes that may vary, of the inputs described so. None takes the file's open axes.
         engine: `xla`, or `onnxruntime` for a bundle that only serves.
         widen: turn float16 and bfloat16 into float32, in the inputs and outputs too.
         external_data: whether tensors may lie in other files of `file`'s folder. Turn it off where that
@@ -110,8 +110,8 @@ def _check_deciding(imported: Imported, sample: Arrays, given: Arrays) -> None:
             raise statics.refusal(node, f"input {name!r}")
         if name not in given:
             raise InputError(
-                f"the values of input {name!r} decide a shape at node {node.module!r}, so the bundle is made for "
-                f"one set of them. Give them with --sample (args=). Or: {statics.ADVICE}"
+                f"the values of input {name!r} decide a shape at node {node.module!r}, so the bundle is "
+                f"made for one set of them. Give them with --sample (args=). Or: {statics.ADVICE}"
             )
         logging.getLogger(__name__).warning(
             "Input %r decides a shape at node %r, so it is fixed at %s and is no input of the bundle.",

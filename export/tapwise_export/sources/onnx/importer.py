@@ -22,6 +22,7 @@ from tapwise_lowering.rules.onnx.registry import NEWEST_OPSET, OPS, name_at
 
 Scope = MutableMapping[str, Ref]
 
+_REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 MAX_EMBEDDED = 64
 """A constant with more elements goes into the weights file, unless a shape depends on it."""
 MAX_STATIC = 1 << 16
@@ -190,7 +191,7 @@ def _is_unset(attribute: AttributeProto) -> bool:
 def _check_form(proto: onnx.NodeProto, schema: onnx.defs.OpSchema, where: str) -> None:
     for attribute in proto.attribute:
         declared = schema.attributes.get(attribute.name)
-        if declared is None or int(declared.type) != attribute.type or attribute.ref_attr_name:
+        if declared is None or declared.type.value != attribute.type or attribute.ref_attr_name:
             raise ExportError(
                 f"{where} has an attribute {attribute.name!r} that the op does not take in that form"
             )
@@ -199,7 +200,7 @@ def _check_form(proto: onnx.NodeProto, schema: onnx.defs.OpSchema, where: str) -
         name for name, declared in schema.attributes.items() if declared.required and name not in given
     ]:
         raise ExportError(f"{where} lacks the attribute {missing[0]!r}")
-    needed = (at for at, formal in enumerate(schema.inputs) if formal.option.name == "Single")
+    needed = (at for at, formal in enumerate(schema.inputs) if formal.option == _REQUIRED)
     if not schema.min_input <= len(proto.input) <= schema.max_input or not all(
         proto.input[at] for at in needed
     ):

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from tapwise_export.archive import is_inside
 from tapwise_export.errors import ExportError, TooLargeError
@@ -46,10 +45,12 @@ def parse(path: Path, limit: int = MAX_FILE) -> onnx.ModelProto:
             raise ExportError(f"{path} is not a file")
         if status.st_size > limit:
             raise TooLargeError(f"{path.name} is over the limit of {limit} bytes")
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        data = path.read_bytes()
     except OSError as error:
         raise ExportError(f"cannot read {path}: {error.strerror}") from None
-    except DecodeError:
+    try:
+        model = onnx.load_model_from_string(data)
+    except Exception:  # each of protobuf's implementations has errors of its own
         raise ExportError(f"{path.name} is not an ONNX file, or was cut short") from None
     if not (model.graph.output and model.opset_import):
         raise ExportError(f"{path.name} is not an ONNX model: it has no outputs or no opset")

@@ -8,7 +8,7 @@ from tapwise_lowering.dtypes import DTYPES, DType
 from tapwise_lowering.errors import UnsupportedError
 
 STANDARD = ("", "ai.onnx")
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
 
 
 def dtype_of(code: int, what: str) -> DType:
@@ -43,7 +43,7 @@ def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def every_node(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for body in (model.graph, *model.functions):
-        yield from within(body.node)  # type: ignore[attr-defined]
+        yield from within(body.node)
 
 
 def every_graph(model: onnx.ModelProto) -> list[onnx.GraphProto]:

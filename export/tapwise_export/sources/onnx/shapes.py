@@ -74,10 +74,8 @@ class _Range:
 
 class _Tracer:
     def __init__(self, graph: Graph, weights: Arrays, sample: Arrays) -> None:
-        self.graph, self._weights = (
-            graph,
-            {n: jax.ShapeDtypeStruct(a.shape, a.dtype) for n, a in weights.items()},
-        )
+        self.graph = graph
+        self._weights = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in weights.items()}
         self.sizes = axis_sizes(graph.inputs, {name: array.shape for name, array in sample.items()})
         try:
             self.results = self.trace(self.sizes)
@@ -178,8 +176,8 @@ def _fitted(tracer: _Tracer, ranges: Mapping[str, _Range], output: int, at: int)
                     return _formula(axis, unit, p, 0 if 0 in offsets else low, q)
                 tracer.at([axis], min(open_, key=lambda n: min((p * n + middle) % q, -(p * n + middle) % q)))
     raise UnsupportedError(
-        f"axis {at} of output {tracer.graph.outputs[output].name!r} follows {' and '.join(moving)} by no formula "
-        f"that export can find. Give {moving[-1]} a fixed size with --input. Or: {ADVICE}"
+        f"axis {at} of output {tracer.graph.outputs[output].name!r} follows {' and '.join(moving)} by no "
+        f"formula that export can find. Give {moving[-1]} a fixed size with --input. Or: {ADVICE}"
     )
 
 

@@ -36,7 +36,7 @@ _HOW = "by finite differences in float64"
 def check_backward(
     verifier: Verifier, gradients: Gradients, form: Callable[[Arrays], Arrays]
 ) -> tuple[Status, Arrays]:
-    """`form` takes the inputs, the `grad.` of each output and any weights. Also returns what the sample gains."""
+    """`form` takes the inputs, each output's `grad.` and any weights. Also returns what the sample gains."""
     probe, capture, random = verifier.sample, verifier.capture, np.random.default_rng(0)
 
     def noise(like: Any) -> Any:
@@ -87,8 +87,8 @@ def check_backward(
         return Status("not run", f"it could not be checked {_HOW}: {summary(problem)}"), {}
     if error > tolerance:
         raise VerificationError(
-            f"the backward pass differs from finite differences of the model: the error is {error:.2e} and the "
-            f"tolerance {tolerance:g}. To export without it, pass --formats onnx."
+            f"the backward pass differs from finite differences of the model: the error is {error:.2e} and "
+            f"the tolerance {tolerance:g}. To export without it, pass --formats onnx."
         )
     return Status("verified", how, [Check(probe.sizes, "slope", error, tolerance)]), stored
 

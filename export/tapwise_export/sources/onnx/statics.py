@@ -30,7 +30,7 @@ def refuse_data_dependent(nodes: Sequence[Node]) -> None:
 
 
 def marked(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], dict[str, Node]]:
-    """The nodes with `static` and `unrolled` set, and each value that must be known → a node that needs it."""
+    """The nodes with `static` and `unrolled` set, and each value that must be known → who needs it."""
     walk = _Walk(nodes)
     # These go first, so that no input is specialised on for their sake.
     for node in sorted(every_node(nodes), key=lambda node: node.op not in _UNLESS_CONSTANT):

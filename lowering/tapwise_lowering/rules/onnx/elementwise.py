@@ -55,7 +55,7 @@ def _unary(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: getattr(numpy_for(x), name)(x)
 
 
-for _op, _function in {
+_ON_SIZES: dict[str, Callable[..., Tensor]] = {
     "Add": _binary("add", operator.add),
     "Sub": _binary("subtract", operator.sub),
     "Mul": _binary("multiply", operator.mul),
@@ -68,7 +68,8 @@ for _op, _function in {
     "Greater": _comparison(_binary("greater", operator.gt)),
     "GreaterOrEqual": _comparison(_binary("greater_equal", operator.ge)),
     "Neg": _unary("negative"),
-}.items():
+}
+for _op, _function in _ON_SIZES.items():
     onnx(_op, folds=Folds.SIZES)(_function)
 
 for _op, _name in {"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor"}.items():

@@ -76,7 +76,8 @@ def average_pool(
     )
     if overhangs and count_include_pad:
         raise UnsupportedError(
-            "ONNX's tests and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode lets overhang"
+            "ONNX's tests and ONNX Runtime disagree on the divisor of a dilated window "
+            "that ceil_mode lets overhang"
         )
     counted = padded(jnp.ones(sizes, work), stated, bool(count_include_pad))
     counted = padded(counted, [(0, all_[1] - own[1]) for all_, own in zip(whole, stated, strict=True)])

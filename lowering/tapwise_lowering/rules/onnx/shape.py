@@ -122,7 +122,8 @@ def tile(x: Array, repeats: Ints) -> Array:
 
 def part(x: Tensor, axis: int, start: Size, stop: Size, step: int = 1) -> Tensor:
     if isinstance(x, np.ndarray):
-        return x[(slice(None),) * axis + (slice(*_shape_for(x, (start, stop)), step),)]
+        first, last = _shape_for(x, (start, stop))
+        return x[(slice(None),) * axis + (slice(first, last, step),)]
     return lax.slice_in_dim(x, start, stop, step, axis)
 
 
