@@ -26,8 +26,8 @@ def export_jax(
     **options: Any,
 ) -> Bundle:
     """`options` are those of `pipeline.export`."""
-    positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
-    model, positional = model_of(function, weights, positional)
+    given = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    model, positional = model_of(function, weights, given)
     # JAX sorts keywords, and the bundle's inputs should follow the function's own order.
     named = dict(kwargs or {})
     leading = list(takewhile(named.__contains__, model.parameters[len(positional) :]))

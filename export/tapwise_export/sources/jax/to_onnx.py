@@ -12,9 +12,7 @@ from tapwise_export.onnx_file.draft import OPSET, Draft, Placeholders
 from tapwise_export.storage import Arrays
 from tapwise_lowering.graph import TensorSpec
 
-NOT_INSTALLED = (
-    "jax2onnx is not installed; `pip install 'tapwise[jax2onnx]'` and export again to get the file"
-)
+NOT_INSTALLED = "jax2onnx is not installed; install Tapwise with its `jax2onnx` extra, and export again"
 
 
 def is_installed() -> bool:

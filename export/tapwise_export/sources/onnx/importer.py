@@ -190,14 +190,14 @@ def _is_unset(attribute: AttributeProto) -> bool:
 
 def _check_form(proto: onnx.NodeProto, schema: onnx.defs.OpSchema, where: str) -> None:
     for attribute in proto.attribute:
-        declared = schema.attributes.get(attribute.name)
+        declared: Any = schema.attributes.get(attribute.name)  # ONNX's stubs lack the enum's value
         if declared is None or declared.type.value != attribute.type or attribute.ref_attr_name:
             raise ExportError(
                 f"{where} has an attribute {attribute.name!r} that the op does not take in that form"
             )
     given = {attribute.name for attribute in proto.attribute}
     if missing := [
-        name for name, declared in schema.attributes.items() if declared.required and name not in given
+        name for name, formal in schema.attributes.items() if formal.required and name not in given
     ]:
         raise ExportError(f"{where} lacks the attribute {missing[0]!r}")
     needed = (at for at, formal in enumerate(schema.inputs) if formal.option == _REQUIRED)
