@@ -12,7 +12,7 @@ _UNARY = (
     "reciprocal relu round sigmoid sign sin sinh tanh trunc gelu elu hardtanh leaky_relu argmax argmin"
 )
 _ON_FRACTIONS = "acos asin atanh log log10 log1p log2 rsqrt sqrt tan"
-_BINARY = "atan2 logical_and logical_or logical_xor maximum minimum copy"
+_BINARY = "atan2 logical_and logical_or logical_xor maximum minimum"
 _BOTH_OVERLOADS = "add sub mul div fmod remainder eq ne lt le gt ge"
 
 
@@ -33,7 +33,13 @@ def _fractions(*shape):
 
 def _arguments():
     """Op → its arguments, where a dict at the end holds those that take a keyword."""
-    x, y, p, image, volume = _noise(3, 4), _noise(3, 4), _fractions(3, 4), _noise(2, 4, 5, 6), _noise(1, 2, 4, 3, 5)
+    x, y, p, image, volume = (
+        _noise(3, 4),
+        _noise(3, 4),
+        _fractions(3, 4),
+        _noise(2, 4, 5, 6),
+        _noise(1, 2, 4, 3, 5),
+    )
     ints, ids, places = torch.randint(-9, 9, (3, 4)), torch.tensor([2, 0, 2]), torch.tensor([[2, 0], [1, 3]])
     scale, shift, filters = _noise(4), _noise(4), _noise(2, 4, 2, 3)
     geometry, window = ([1, 1], [0, 1], [1, 1], False, [0, 0], 1), ([2, 2], [2, 2], [0, 0])
@@ -49,10 +55,14 @@ def _arguments():
         **{f"{name}.Scalar": (x, 0.7) for name in (*_BOTH_OVERLOADS.split(), "fill")},
         **{f"bitwise_{name}.Tensor": (ints, ints.flip(0)) for name in ("and", "or", "xor")},
         **{f"bitwise_{name}.Scalar": (ints, 5) for name in ("and", "or", "xor")},
-        **dict.fromkeys(("any.dim", "max.dim", "min.dim", "prod.dim_int", "cumsum", "sort", "unsqueeze"), (x, 1)),
-        **dict.fromkeys(("any.dims", "amax", "amin", "mean.dim", "sum.dim_IntList", "var.dim", "flip"), (x, [1])),
+        **dict.fromkeys(
+            ("any.dim", "max.dim", "min.dim", "prod.dim_int", "cumsum", "sort", "unsqueeze"), (x, 1)
+        ),
+        **dict.fromkeys(
+            ("any.dims", "amax", "amin", "mean.dim", "sum.dim_IntList", "var.dim", "flip"), (x, [1])
+        ),
         **dict.fromkeys(("_softmax", "_log_softmax"), (x, 1, False)),
-        **dict.fromkeys(("scatter.src", "scatter_add"), (x, 1, places, y)),
+        **dict.fromkeys(("scatter.src", "scatter_add"), (x, 1, places, _noise(2, 2))),
         **dict.fromkeys(("reflection_pad2d", "replication_pad2d", "constant_pad_nd"), (image, [1, 2, 3, 0])),
         **dict.fromkeys(("reflection_pad3d", "replication_pad3d"), (volume, [1, 2, 0, 1, 3, 1])),
         **dict.fromkeys(("avg_pool2d", "max_pool2d_with_indices"), (image, [3, 2], [2, 1], [1, 0])),
@@ -86,6 +96,7 @@ def _arguments():
         "col2im": (_noise(1, 8, 6), [3, 4], [2, 2], [1, 1], [0, 0], [1, 1]),
         "convolution": (image, filters, _noise(2), *geometry),
         "convolution_backward": (_noise(2, 2, 4, 6), image, filters, [2], *geometry, wanted),
+        "copy": (x.detach(), ints),
         "diagonal": (x, 1),
         "div.Scalar_mode": (x, 0.3, {"rounding_mode": "floor"}),
         "div.Tensor_mode": (x, p, {"rounding_mode": "trunc"}),
@@ -106,7 +117,17 @@ def _arguments():
         "mm": (x, _noise(4, 2)),
         "native_dropout": (x, 0.5, False),
         "native_group_norm": (image, scale, shift, 2, 4, 30, 2, 1e-5),
-        "native_group_norm_backward": (still.flip(0), image.detach(), *by_group, scale.detach(), 2, 4, 30, 2, wanted),
+        "native_group_norm_backward": (
+            still.flip(0),
+            image.detach(),
+            *by_group,
+            scale.detach(),
+            2,
+            4,
+            30,
+            2,
+            wanted,
+        ),
         "native_layer_norm": (x, [4], scale, shift, 1e-5),
         "native_layer_norm_backward": (y.detach(), x.detach(), [4], *by_row, *statistics, wanted),
         "permute": (x, [1, 0]),
@@ -118,7 +139,7 @@ def _arguments():
         "resize_": (x.detach(), [2, 5]),
         "scalar_tensor": (1.5,),
         "scatter.value": (x, 1, places, 7),
-        "scatter_reduce.two": (x, 1, places, y, "prod"),
+        "scatter_reduce.two": (x, 1, places, _noise(2, 2), "prod"),
         "select.int": (x, 1, -1),
         "select_scatter": (x, scale, 0, 1),
         "slice.Tensor": (x, 1, 1, 4, 2),

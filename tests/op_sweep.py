@@ -163,7 +163,11 @@ def samples_of(calls):
     from torch.testing._internal.opinfo.core import SampleInput
 
     return [
-        Sample(SimpleNamespace(name=name, op=op), SampleInput(args[0], args=(*args[1:],), kwargs=kwargs), Outcome(1))
+        Sample(
+            SimpleNamespace(name=name, op=op),
+            SampleInput(args[0], args=(*args[1:],), kwargs=kwargs),
+            Outcome(1),
+        )
         for name, (op, args, kwargs) in calls.items()
     ]
 

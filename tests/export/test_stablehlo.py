@@ -25,7 +25,9 @@ def resizes_and_pads(x):
     return F.pad(F.interpolate(x, size=(20, 9)), (2, 2, 1, 1), "circular")
 
 
-@pytest.mark.parametrize("platform", ["cpu", *(pytest.param(p, marks=pytest.mark.conformance) for p in ("cuda", "tpu"))])
+@pytest.mark.parametrize(
+    "platform", ["cpu", *(pytest.param(p, marks=pytest.mark.conformance) for p in ("cuda", "tpu"))]
+)
 def test_iree_runs_forward_and_backward(export, platform):
     x = noise(2, 3, 8, 9)
     bundle, expected = export(Call(resizes_and_pads), x, formats=["stablehlo"]), in_torch(resizes_and_pads, x)
@@ -37,6 +39,7 @@ def test_iree_runs_forward_and_backward(export, platform):
     )
 
 
+@pytest.mark.conformance
 def test_iree_runs_a_dynamic_model_lowered_at_one_shape(unet):
     (model, bundle), x = unet, noise(1, 3, 8, 12)
     arrays = [{**bundle.weights, "x": x}[name] for name in stablehlo_file(bundle, "cpu", "forward").arguments]

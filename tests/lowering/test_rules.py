@@ -67,7 +67,7 @@ FAMILIES = {
     },
     "indexing": {
         "under_a_mask": under_a_mask,
-        "repeated_places": lambda x: x.scatter(1, torch.zeros(2, 3, 6, 7, dtype=torch.long), x * 2),
+        "repeated_places": lambda x: x.scatter(1, torch.zeros(2, 4, 6, 7, dtype=torch.long), x * 2),
         "by_frequency": lambda x: F.embedding(torch.tensor(INDEX), x[0, 0], scale_grad_by_freq=True),
         "item": lambda x: x.int() * x.max().item() + x[:, (x[0, 0, 0, 0] > 99).long().item(), None],
         "storage": lambda x: x[1:].mT.as_strided((3, 4), (5, 2)),

@@ -14,13 +14,18 @@ from tapwise_lowering.rules.registry import rule
 from tapwise_lowering.sizes import SIZE_OPS
 
 
+def as_number(x: Any, kind: type) -> jax.Array:
+    """A weakly typed scalar, which promotes as a Python number of that kind does."""
+    return lax.full_like(kind(), x)
+
+
 def _to_int(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: lax.convert_element_type(rounding(x), int)
+    return lambda x: as_number(rounding(x), int)
 
 
 _ON_DATA: dict[str, Callable[..., Any]] = {
     **{name: _to_int(getattr(jnp, name)) for name in ("floor", "ceil", "trunc", "round")},
-    "float": lambda x: lax.convert_element_type(x, float),
+    "float": lambda x: as_number(x, float),
     "sqrt": jnp.sqrt,
     "max": lambda *xs: reduce(jnp.maximum, xs),
     "min": lambda *xs: reduce(jnp.minimum, xs),

@@ -65,7 +65,11 @@ def draws(node: fx.Node) -> bool:
         return False
     for place, argument in enumerate(op._schema.arguments):
         if argument.name in _SWITCHES:
-            value = node.args[place] if place < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+            value = (
+                node.args[place]
+                if place < len(node.args)
+                else node.kwargs.get(argument.name, argument.default_value)
+            )
             return value is None or bool(value)
     return True
 

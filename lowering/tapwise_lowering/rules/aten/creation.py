@@ -100,8 +100,8 @@ def normal_around(mean: Any, std: Any = 1, *, key: Array) -> Array:
 
 @aten("randint", "randint.low", random=True)
 def randint(*arguments: Any, dtype: DType = DTYPES["int64"], key: Array) -> Array:
-    low, high, size = arguments if len(arguments) == 3 else [0, *arguments]
-    return jax.random.randint(key, size, low, high, jnp.int64).astype(dtype)
+    low = arguments[0] if len(arguments) == 3 else 0
+    return jax.random.randint(key, arguments[-1], low, arguments[-2], jnp.int64).astype(dtype)
 
 
 @aten("randperm", random=True)
@@ -116,7 +116,13 @@ def bernoulli(x: Array, p: Any = 0.5, *, key: Array) -> Array:
 
 @aten("rrelu_with_noise_functional", random=True)
 def rrelu(
-    x: Array, noise: Array, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *, key: Array | None = None
+    x: Array,
+    noise: Array,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    *,
+    key: Array | None = None,
 ) -> tuple[Array, Array]:
     if not training:
         return leaky_relu(x, (low + high) / 2), noise
@@ -127,10 +133,14 @@ def rrelu(
 
 
 @aten("native_dropout", random=True)
-def native_dropout(x: Array, p: float, train: bool | None, *, key: Array | None = None) -> tuple[Array, Array]:
+def native_dropout(
+    x: Array, p: float, train: bool | None, *, key: Array | None = None
+) -> tuple[Array, Array]:
     if train is False:
         return x, jnp.ones(x.shape, bool)
     if key is None:
-        raise UnsupportedError("dropout in training mode draws random numbers, which a branch or a loop cannot")
+        raise UnsupportedError(
+            "dropout in training mode draws random numbers, which a branch or a loop cannot"
+        )
     kept = rand(x.shape, key=key) >= p
     return (x.astype(accumulator(x.dtype)) * kept * (0 if p == 1 else 1 / (1 - p))).astype(x.dtype), kept

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import FLOAT32, DType, accumulator, result_type
 from tapwise_lowering.kernels.derivatives import magnitude, with_slopes
+from tapwise_lowering.rules.arithmetic import as_number
 from tapwise_lowering.rules.registry import aten
 
 
@@ -241,6 +242,5 @@ def copy(x: Array, source: Array, non_blocking: bool = False) -> Array:
 
 @aten("_local_scalar_dense", "item")
 def item(x: Array) -> Array:
-    """A weakly typed scalar, which promotes as a Python number does."""
     kind: Any = {"b": bool, "i": int, "u": int, "c": complex}.get(x.dtype.kind, float)
-    return lax.convert_element_type(lax.stop_gradient(x).reshape(()), kind)
+    return as_number(lax.stop_gradient(x).reshape(()), kind)
