@@ -19,6 +19,12 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any], floor: float = 
     """The largest difference over max(floor, the largest expected value). NaN and inf must match."""
     if np.array_equal(actual, expected):
         return 0.0
+    if expected.dtype in (np.float32, np.float64) and actual.dtype == expected.dtype:
+        # The usual case, with one temporary. A NaN or an inf anywhere makes the difference one too.
+        with np.errstate(all="ignore"):
+            gaps = np.subtract(actual, expected, dtype=np.float64)
+        if math.isfinite(largest := float(max(gaps.max(), -gaps.min()))):
+            return largest / max(floor, float(expected.max()), -float(expected.min()))
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     ours, theirs = actual.astype(wide), expected.astype(wide)
     finite = np.isfinite(theirs)

@@ -13,9 +13,16 @@ from tapwise_lowering.dtypes import full_width
 Executable: TypeAlias = Callable[..., Sequence[Array]]
 """Takes a program's arguments on the compiler's device. Call it inside `full_width()`."""
 
-CPU_OPTIONS: dict[str, str | bool] = {
+Options: TypeAlias = dict[str, str | bool]
+
+CPU_OPTIONS: Options = {
     # YNNPACK for matrix products only: its convolutions are slower than Eigen's.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+ONE_RUN_OPTIONS: dict[str, Any] = {
+    # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
 }
 
 
@@ -29,7 +36,10 @@ class Compiler(Protocol):
 
 
 class LocalCompiler:
-    """Compiles for the CPU, in the calling process."""
+    """Compiles for the CPU, in the calling process. `one_run` is for a check: it trades speed for compile time."""
+
+    def __init__(self, one_run: bool = False) -> None:
+        self._one_run = one_run
 
     @property
     def device(self) -> Any:
@@ -38,16 +48,21 @@ class LocalCompiler:
     def compile(self, program: Program, sizes: Mapping[str, int]) -> Executable:
         with full_width(), jax.default_device(self.device):
             lowered = program.jitted("cpu").lower(*program.abstract_arguments(sizes))
-            executable: Executable = lowered.compile(cpu_options())
+            executable: Executable = lowered.compile(cpu_options(self._one_run))
         return executable
 
 
 @cache
-def cpu_options() -> dict[str, str | bool]:
-    """`CPU_OPTIONS`, if this XLA has them."""
+def cpu_options(one_run: bool = False) -> Options:
+    """Those of the options that this XLA has."""
+    wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {})
+    return {name: value for name, value in wanted.items() if _is_known(name, value)}
+
+
+def _is_known(name: str, value: Any) -> bool:
     try:
         with jax.default_device(jax.devices("cpu")[0]):
-            jax.jit(lambda x: x).lower(0).compile(CPU_OPTIONS)
-    except jax.errors.JaxRuntimeError:  # the option is experimental, and only a matter of speed
-        return {}
-    return CPU_OPTIONS
+            jax.jit(lambda x: x).lower(0).compile({name: value})
+    except jax.errors.JaxRuntimeError:  # the options are experimental, and only a matter of speed
+        return False
+    return True

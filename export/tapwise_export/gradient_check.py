@@ -1,11 +1,15 @@
 """Compares the backward pass with the source's."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from tapwise_export import divergence, sketch
+from tapwise_export import divergence, sketch, widening
+from tapwise_export.allocator import give_back
 from tapwise_export.comparison import TOLERANCES, compare, relative_error
+from tapwise_export.compiler import LocalCompiler
 from tapwise_export.errors import ExportError, VerificationError
 from tapwise_export.manifest import SKETCH, Check, Status
 from tapwise_export.program import GRAD, Gradients
@@ -13,6 +17,7 @@ from tapwise_export.runner import Runner
 from tapwise_export.sources import Capture, Source
 from tapwise_export.storage import Arrays
 from tapwise_export.verification import Verifier, located
+from tapwise_lowering.errors import TapwiseError
 from tapwise_lowering.rules.aten.resize_and_pad import TAP_OPS
 
 _STEP = 1e-7
@@ -36,37 +41,52 @@ def check_backward(
         return Status("not run", str(error)), {}
     incoming = {GRAD + name: grad for name, grad in grads.items()}
     actual = form(probe.inputs | incoming)
-    status = _compare(verifier, gradients, actual, expected)
-    return status, incoming | {SKETCH + name: values for name, values in sketch.of(actual).items()}
-
-
-def _compare(verifier: Verifier, gradients: Gradients, actual: Arrays, expected: Arrays) -> Status:
-    source, probe = verifier.source, verifier.sample
+    reference = incoming | {SKETCH + name: values for name, values in sketch.of(actual).items()}
     try:
-        return Status(
-            "verified",
-            checks=[compare("the backward pass", actual, expected, probe.sizes, verifier.tolerance)],
-        )
-    except VerificationError as mismatch:
-        # One ReLU that rounds to the other side moves a deep model's float32 gradient by percents,
-        # between PyTorch's own layouts too. So rounding is ruled out before this counts as a fault.
-        gap = max(relative_error(actual[name], expected[name]) for name in expected)
-        if not np.isfinite(gap):
-            with located(lambda: _cause(source, verifier.capture) or ""):
-                raise
-        try:
-            how, check = _check_in_float64(source, gradients)
-        except ExportError as second:
-            raise VerificationError(f"{mismatch} In float64: {second}") from second
-        return Status("verified", f"{how}; the stored module is {gap:.1e} from autograd", [check])
+        check = compare("the backward pass", actual, expected, probe.sizes, verifier.tolerance)
+        return Status("verified", checks=[check]), reference
+    except VerificationError as error:
+        gap, mismatch = max(relative_error(actual[name], expected[name]) for name in expected), str(error)
+    del actual, expected  # each is as large as the weights
+    give_back()
+    return _without_rounding(verifier, gradients, mismatch, gap), reference
 
 
-def _check_in_float64(source: Source, gradients: Gradients) -> tuple[str, Check]:
+def _without_rounding(verifier: Verifier, gradients: Gradients, mismatch: str, gap: float) -> Status:
+    """One ReLU that rounds to the other side moves a deep model's float32 gradient by percents, between
+    PyTorch's own layouts too. So rounding is ruled out before a mismatch counts as a fault.
+    """
+    if not np.isfinite(gap):
+        with located(lambda: _cause(verifier.source, verifier.capture) or ""):
+            raise VerificationError(mismatch)
+    try:
+        how, check = _check_in_float64(verifier, gradients)
+    except ExportError as second:
+        raise VerificationError(f"{mismatch} In float64: {second}") from second
+    return Status("verified", f"{how}; the stored module is {gap:.1e} from autograd", [check])
+
+
+def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
+    runner = Runner(capture.graph, capture.roles, capture.weights, LocalCompiler(one_run=True))
+    return runner.backward(inputs, grads, wrt)
+
+
+def _check_in_float64(verifier: Verifier, gradients: Gradients) -> tuple[str, Check]:
+    source = verifier.source
     wide = source.in_float64()
-    capture = wide.capture()
     grads = _noise(wide.run(wide.sample), gradients.of)
-    actual = Runner(capture.graph, capture.roles, capture.weights).backward(wide.sample, grads, gradients.wrt)
     expected = wide.gradients(wide.sample, grads, gradients.wrt)
+    if isinstance(source, divergence.Stepwise):
+        del wide  # and with it a copy of the weights
+        give_back()
+        # This spares a second capture, unless the model names float32 itself.
+        with suppress(TapwiseError):
+            capture = replace(verifier.capture, graph=replace(verifier.capture.graph, guards=()))
+            actual = _backward(widening.capture(capture), widening.arrays(source.sample), grads, gradients.wrt)
+            return "in float64", compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
+        wide = source.in_float64()
+    capture = wide.capture()
+    actual = _backward(capture, wide.sample, grads, gradients.wrt)
     # A model that casts to float32 inside keeps that much rounding.
     narrow = any(node.dtype == np.float32 for node in capture.graph.nodes)
     try:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from tapwise_export import gradient_check, rows, stablehlo, storage, training_check
 from tapwise_export import manifest as layout
+from tapwise_export.allocator import give_back
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling.hardware import version_of
@@ -61,14 +62,19 @@ def export(
 ) -> Bundle:
     """A source with no ONNX draft, or no gradients of its own, brings its own way to do that stage."""
     check_request(path, formats, force, tolerance)
-    progress("Capturing the model")
+
+    def stage(name: str) -> None:
+        give_back()  # each stage's runtime has an arena of its own, so freed memory would add up
+        progress(name)
+
+    stage("Capturing the model")
     capture = limited(source.capture(), limits or {}, source.sample)
     if processing is not None and not isinstance(processing, Suggested):
         # Before the long part. The guards are not yet widened, so its own sizes must wait.
         early = Processing.from_json(processing)
         early = replace(early, input=replace(early.input, batch=None, size=None, resize_to=None))
         Layout.of(early, capture.graph, capture.traced)
-    progress("Comparing XLA with the source")
+    stage("Comparing XLA with the source")
     verifier = Verifier(source, capture, tolerance)
     graph, xla, admitted = verifier.graph()
     completed = None if processing is None else _completed(processing, graph, verifier.sample.sizes)
@@ -78,17 +84,17 @@ def export(
         with storage.atomic_folder(path, force) as folder:
             initializers: dict[str, str] = {}
             if "onnx" in formats:
-                progress("Writing and checking the ONNX file")
+                stage("Writing and checking the ONNX file")
                 statuses["onnx"], initializers = write_onnx(verifier, admitted, folder / layout.ONNX)
             files: list[StableHloFile] = []
             sample = {f"input.{name}": array for name, array in verifier.sample.inputs.items()}
             sample |= {f"output.{name}": array for name, array in verifier.sample.expected.items()}
             if "stablehlo" in formats:
-                progress("Writing and checking the StableHLO files")
+                stage("Writing and checking the StableHLO files")
                 files = _write_stablehlo(verifier, graph, folder, statuses, sample, check_backward)
             else:
                 statuses["stablehlo"] = _NOT_ASKED
-            progress("Capturing training mode")
+            stage("Capturing training mode")
             capture, train_graph, statuses["training"] = _add_training(verifier, folder)
             storage.write_json(folder / layout.GRAPH, graph.to_json())
             storage.write_tensors(folder / layout.WEIGHTS, capture.weights)

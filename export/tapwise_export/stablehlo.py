@@ -38,7 +38,7 @@ class Modules:
     def run_on_cpu(self, values: Arrays) -> Arrays:
         """Run the very bytes that `write` stores."""
         with full_width(), jax.default_device(jax.devices("cpu")[0]):
-            call = jax.jit(self.exported["cpu"].call, compiler_options=cpu_options())
+            call = jax.jit(self.exported["cpu"].call, compiler_options=cpu_options(one_run=True))
             results = call(*(values[spec.name] for spec in self.program.arguments))
             return {
                 name: np.asarray(result) for name, result in zip(self.program.results, results, strict=True)

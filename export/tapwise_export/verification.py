@@ -10,6 +10,7 @@ import numpy as np
 
 from tapwise_export import divergence, probes
 from tapwise_export.comparison import compare, describe
+from tapwise_export.compiler import LocalCompiler, cpu_options
 from tapwise_export.errors import ExportError, VerificationError, summary
 from tapwise_export.manifest import Check, Status
 from tapwise_export.probes import Probe, Sizes
@@ -124,9 +125,11 @@ class Verifier:
 
     def graph(self) -> tuple[Graph, Status, list[Probe]]:
         """Verify the graph under XLA. Returns it with widened guards, and the probes that widened them."""
-        runner = Runner(self.capture.graph, self.capture.roles, self.capture.weights)
 
         def form(probe: Probe) -> Arrays:
+            # The sample runs as a user's call will. At other sizes, only the graph is in question.
+            compiler = LocalCompiler(one_run=probe is not self.sample)
+            runner = Runner(self.capture.graph, self.capture.roles, self.capture.weights, compiler)
             return runner.call(probe.inputs, probe.sizes)
 
         checks = self.check("XLA", form, self.required, partial(self._locate, platform="cpu"))
@@ -144,7 +147,7 @@ class Verifier:
             lowered = call.lower(capture.weights, list(inputs.values()))
             if graph.random:
                 return Status("not run", "it draws random numbers, so it cannot be compared with the source")
-            result = lowered.compile()(capture.weights, list(inputs.values()))
+            result = lowered.compile(cpu_options(one_run=True))(capture.weights, list(inputs.values()))
         outputs, buffers = self.source.run_training(inputs)
         actual = {
             spec.name: np.asarray(value) for spec, value in zip(graph.outputs, result.outputs, strict=True)

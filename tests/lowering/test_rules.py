@@ -104,6 +104,8 @@ FAMILIES = {
     },
     "convolution": {
         "strided": lambda x: F.conv2d(x, x[:, :2, :3, :2], x[:, 0, 0, 0], (2, 1), (1, 2), (1, 2), groups=2),
+        "pointwise": lambda x: F.conv2d(x, x[:, :, :1, :1], stride=2),
+        "volume": lambda x: F.conv3d(x[None], x[None, :, :2, :3, :2], padding=1),
         "same": lambda x: F.conv1d(x[0], x[1, :, :, :4], padding="same"),
         "transposed": lambda x: F.conv_transpose2d(
             x, x.transpose(0, 1)[..., :3, :2], None, 2, 1, 1, 2, (1, 2)
@@ -125,9 +127,11 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_family_of_rules(name):
-    inputs = {"x": noise(2, 4, 6, 7) * 2}
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "float32") for name in FAMILIES), ("convolution", "float64")]
+)
+def test_family_of_rules(name, dtype):
+    inputs = {"x": noise(2, 4, 6, 7, dtype=dtype) * 2}
     source = from_model(Many(FAMILIES[name]), (inputs["x"],), None, None)
     capture, expected = source.capture(), source.run(inputs)
     runner = Runner(capture.graph, capture.roles, capture.weights)
@@ -138,7 +142,8 @@ def test_family_of_rules(name):
         for key, y in expected.items()
         if is_float(y.dtype) and key != "promotion"
     }
-    assert_matches(runner.backward(inputs, grads)["x"], source.gradients(inputs, grads, ["x"])["x"], 1e-4)
+    actual, expected = runner.backward(inputs, grads)["x"], source.gradients(inputs, grads, ["x"])["x"]
+    assert_matches(actual, expected, 1e-4 if dtype == "float32" else None)
 
 
 def test_strides_follow_a_dynamic_size():

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from tapwise_lowering import tuning
 from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.kernels.product_convolution import by_products
 from tapwise_lowering.kernels.volume_convolution import by_slices
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.registry import aten
@@ -46,6 +47,8 @@ def convolution(
         geometry = {"window_strides": (1,) * rank, "padding": pads, "lhs_dilation": stride}
 
     def convolve(x: Array, weight: Array, precision: lax.Precision) -> Array:
+        if (work.name, tuning.platform()) == ("float64", "cpu"):
+            return by_products(x, weight, rhs_dilation=dilation, feature_group_count=groups, **geometry)
         if (rank, groups, transposed, tuning.platform()) == (3, 1, False, "cpu"):
             return by_slices(x, weight, precision, stride=stride, padding=padding, dilation=dilation)
         return lax.conv_general_dilated(
