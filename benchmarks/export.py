@@ -1,4 +1,4 @@
-"""Exports real models, each in a new process, and prints the table of docs/models.md.
+"""Exports real models, each in a new process, and prints the tables of docs/models.md.
 
 python -m benchmarks.export [MODEL ...]
 python -m benchmarks.export --against-onnx resnet50
@@ -21,87 +21,104 @@ from tapwise.cli.stages import Stages
 _FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
 
 
-def _models() -> Any:
-    return import_module("tests.real_models").MODELS
-
-
-def _with_tapwise(case: Any, folder: Path) -> dict[str, Any]:
-    stages = Stages("Starting")
-    bundle = tapwise.export(
-        case.model, (), folder / "bundle", kwargs=case.kwargs, dynamic=case.dynamic, progress=stages
-    )
-    stages.stop()
-    figures = {"seconds": sum(stages.seconds.values()), "stages": stages.seconds, "peak_mb": _peak_mb()}
-    import_module("jax").clear_caches()
-    inputs = {spec.name: case.kwargs[spec.name] for spec in bundle.graph.inputs}
-    calls = []
-    for _ in range(2):
-        started = time.perf_counter()
-        bundle.run(inputs)
-        calls.append(time.perf_counter() - started)
-    statuses = {form: bundle.manifest.formats[form] for form in (*_FORMS, "training")}
-    return {
-        **figures,
-        "compile": calls[0] - calls[1],
-        "errors": [max(check.error for check in statuses[form].checks) for form in _FORMS],
-        "notes": {
-            form: f"{status.state}: {status.reason}" for form, status in statuses.items() if status.reason
-        },
-    }
-
-
-def _with_torch_alone(case: Any, folder: Path) -> dict[str, Any]:
-    torch = import_module("torch")
-    kwargs = {name: torch.as_tensor(x) if hasattr(x, "shape") else x for name, x in case.kwargs.items()}
-    shapes = {
-        name: dict.fromkeys(case.dynamic.get(name, ()), torch.export.Dim.DYNAMIC) or None for name in kwargs
-    }
-    started = time.perf_counter()
-    torch.onnx.export(
-        case.model.eval(), (), folder / "model.onnx", kwargs=kwargs, dynamic_shapes=shapes, verbose=False
-    )
-    return {"seconds": time.perf_counter() - started, "peak_mb": _peak_mb()}
+def _case(name: str) -> Any:
+    import_module("torch").manual_seed(0)
+    return import_module("tests.real_models").MODELS[name]()
 
 
 def _peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-_EXPORTERS = {"tapwise": _with_tapwise, "torch": _with_torch_alone}
+def _row(name: str, folder: Path) -> dict[str, Any]:
+    """In CPU seconds, which other load on the machine changes less than it does the clock's."""
+    model, kwargs, dynamic, _ = _case(name)
+    started = time.process_time()
+    bundle = tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic)
+    seconds = time.process_time() - started
+    import_module("jax").clear_caches()
+    calls = []
+    for _ in range(2):
+        started = time.process_time()
+        bundle.run(bundle.sample_inputs)
+        calls.append(time.process_time() - started)
+    statuses = bundle.manifest.formats
+    return {
+        "export": seconds,
+        "compile": calls[0] - calls[1],
+        "errors": [max(check.error for check in statuses[form].checks) for form in _FORMS],
+        "float64": "float64" in statuses[_FORMS[-1]].reason,
+    }
 
 
-def _measured(exporter: str, name: str) -> Any:
-    output = subprocess.check_output(
-        [sys.executable, "-m", __spec__.name, "--child", exporter, name], text=True
-    )
-    return json.loads(output.splitlines()[-1])
+def _save(name: str, folder: Path) -> None:
+    """So that PyTorch's exporter can be measured in a process that has imported nothing of Tapwise's."""
+    import_module("torch").save(tuple(_case(name)), folder / "case.pt")
+
+
+def _saved(folder: Path) -> Any:
+    return import_module("torch").load(folder / "case.pt", weights_only=False)
+
+
+def _with_tapwise(_: str, folder: Path) -> dict[str, Any]:
+    model, kwargs, dynamic, _ = _saved(folder)
+    stages = Stages("Importing")
+    tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic, progress=stages)
+    stages.stop()
+    return {"seconds": sum(stages.seconds.values()), "peak MB": _peak_mb(), "stages": stages.seconds}
+
+
+def _with_torch_alone(_: str, folder: Path) -> dict[str, Any]:
+    torch, (model, given, dynamic, _) = import_module("torch"), _saved(folder)
+    kwargs = {name: torch.as_tensor(x) if hasattr(x, "shape") else x for name, x in given.items()}
+    shapes = {name: dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) or None for name in kwargs}
+    started = time.perf_counter()
+    torch.onnx.export(model.eval(), (), folder / "model.onnx", kwargs=kwargs, dynamic_shapes=shapes, verbose=False)
+    return {"seconds": time.perf_counter() - started, "peak MB": _peak_mb()}
+
+
+_JOBS = {"row": _row, "save": _save, "tapwise": _with_tapwise, "torch": _with_torch_alone}
+
+
+def _in_new_processes(name: str, *jobs: str) -> list[Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        commands = ([sys.executable, "-m", __spec__.name, "--child", job, name, folder] for job in jobs)
+        return [json.loads(subprocess.check_output(c, text=True).splitlines()[-1]) for c in commands]
+
+
+def _print_table(names: list[str]) -> None:
+    print("| Model | XLA | ONNX | StableHLO | Gradient | Export | Compile |\n|---|---|---|---|---|---|---|")
+    for name in names:
+        (row,) = _in_new_processes(name, "row")
+        errors = " | ".join(f"{error:.0e}" for error in row["errors"]) + " (float64)" * row["float64"]
+        print(f"| `{name}` | {errors} | {row['export']:.0f} s | {row['compile']:.1f} s |", flush=True)
+
+
+def _print_comparison(name: str) -> None:
+    _, theirs, ours = _in_new_processes(name, "save", "torch", "tapwise")
+    print(f"| {name} | Tapwise | `torch.onnx.export` | Ratio |\n|---|---|---|---|")
+    for key, figure in theirs.items():
+        print(f"| {key} | {ours[key]:.1f} | {figure:.1f} | {ours[key] / figure:.1f}× |")
+    print("".join(f"\n{seconds:5.1f} s  {stage}" for stage, seconds in ours["stages"].items()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
-    parser.add_argument("--against-onnx", action="store_true", help="also time torch.onnx.export alone")
-    parser.add_argument("--child", choices=_EXPORTERS, help=argparse.SUPPRESS)
+    parser.add_argument("--against-onnx", metavar="MODEL", help="time and memory beside torch.onnx.export's")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        import_module("torch").manual_seed(0)
-        with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(_EXPORTERS[options.child](_models()[options.models[0]](), Path(folder))))
+        job, name, folder = options.child
+        print(json.dumps(_JOBS[job](name, Path(folder))))
         return
-    print("| Model | XLA | ONNX | StableHLO | Gradient | Export | Compile |\n|---|---|---|---|---|---|---|")
-    for name in options.models or _models():
-        ours = _measured("tapwise", name)
-        errors = " | ".join(f"{error:.0e}" for error in ours["errors"])
-        print(f"| {name} | {errors} | {ours['seconds']:.0f} s | {ours['compile']:.1f} s |", flush=True)
-        notes = [f"{form} is {note}" for form, note in ours["notes"].items()]
-        if options.against_onnx:
-            theirs = _measured("torch", name)
-            notes += [f"{seconds:.1f} s: {stage}" for stage, seconds in ours["stages"].items()]
-            notes += [
-                f"{key}: {ours[key]:.1f} against {theirs[key]:.1f}, or {ours[key] / theirs[key]:.2f}×"
-                for key in ("seconds", "peak_mb")
-            ]
-        print("".join(f"  {note}\n" for note in notes), end="", file=sys.stderr)
+    known = list(import_module("tests.real_models").MODELS)
+    if unknown := {*options.models, options.against_onnx} - {*known, None}:
+        parser.error(f"no model is named {min(unknown)}; choose from {', '.join(known)}")
+    if options.against_onnx:
+        _print_comparison(options.against_onnx)
+    else:
+        _print_table(options.models or known)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def kornia_blur_and_pyramid():
     from kornia.geometry.transform import build_pyramid
 
     model = Call(lambda x: build_pyramid(gaussian_blur2d(x, (5, 5), (1.5, 1.5)), 3))
-    return Case(model, {"x": torch.randn(2, 3, 64, 96)}, {"x": PICTURES}, (1, 3, 77, 50))
+    # Its pyramid takes `float()` of the height and width, which fixes them.
+    return Case(model, {"x": torch.randn(2, 3, 65, 96)}, {"x": BATCH}, (5, 3, 65, 96))
 
 
 MODELS = {
