@@ -33,7 +33,8 @@ class TooLargeError(TapwiseError):
 
 def summary(error: BaseException, lines: int = 3) -> str:
     """Another library's error in short: the type and first lines of its root cause."""
-    while error.__cause__ is not None:
+    # JAX chains a note on where an op was traced, which is no cause.
+    while error.__cause__ is not None and "JaxStackTrace" not in type(error.__cause__).__name__:
         error = error.__cause__
     text = " ".join(line.strip() for line in str(error).strip().splitlines()[:lines] if line.strip())
     return text if isinstance(error, TapwiseError) else f"{type(error).__name__}: {text}"

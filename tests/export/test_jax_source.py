@@ -1,7 +1,9 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 
 import tapwise
 from tapwise import ExportError, GuardError, InputError, UnsupportedError
@@ -11,6 +13,7 @@ from tapwise_lowering.graph import Node
 from tapwise_lowering.rules import stablehlo
 from tests.onnx_files import in_onnx_runtime, noise
 from tests.support import assert_matches
+from tests.training.support import Job, tensors
 
 PARAMS = {"layers": [{"w": noise(2, 2), "b": noise(2)}], "gain": np.float32(0.5)}
 ONLY_STABLEHLO = {"formats": ["stablehlo"]}
@@ -50,8 +53,6 @@ def test_a_function_serves_and_differentiates_at_other_shapes(export, monkeypatc
 
 @slow
 def test_the_onnx_file_takes_new_weights(export, tmp_path):
-    pytest.importorskip("jax2onnx")
-
     def dense(params, x):
         return jax.nn.relu(x @ params["w"].T + params["b"])
 
@@ -63,22 +64,57 @@ def test_the_onnx_file_takes_new_weights(export, tmp_path):
     assert_matches(in_onnx_runtime(tmp_path / "tuned.onnx", {"x": noise(5, 3)})[0], dense(tuned, noise(5, 3)))
 
 
-def linen():
-    nn = pytest.importorskip("flax.linen")
+@slow
+@pytest.mark.parametrize("limits", [{}, {"height": {"multiple": 2}}])
+def test_resizes_pads_and_pools_reach_the_onnx_file(export, limits):
+    def model(x):
+        large = tapwise.ops.interpolate(x, scale_factor=1.5, mode="bicubic")
+        outputs = {
+            "padded": tapwise.ops.pad(large, (1, 2, 3, 0), mode="replicate"),
+            "fixed": tapwise.ops.interpolate(x, size=(3, 5), mode="bilinear", antialias=True),
+            "pooled": linen.max_pool(x.transpose(0, 2, 3, 1), (3, 1), (1, 1), ((1, 1), (0, 0))),
+        }
+        return outputs | ({"pairs": x.reshape(x.shape[0], 3, x.shape[2] // 2, -1)} if limits else {})
 
-    class Net(nn.Module):
-        @nn.compact
+    dynamic = {"x": {0: "batch", 2: "height", 3: "width"}}
+    bundle, x = (
+        export(model, noise(2, 3, 4, 6), dynamic=dynamic, limits=limits, formats=["onnx"]),
+        noise(1, 3, 10, 7),
+    )
+    written = in_onnx_runtime(bundle.path / "model.onnx", {"x": x})
+    expected = jax.jit(model)(x)
+    for spec, actual in zip(bundle.graph.outputs, written, strict=True):
+        assert_matches(actual, expected[spec.name])
+
+
+@slow
+def test_a_recurrent_layer_reaches_the_onnx_file(export):
+    model, x = linen.RNN(linen.LSTMCell(4)), noise(2, 5, 3)
+    variables = model.init(jax.random.key(0), x)
+    bundle = export(model, x, weights=variables, formats=["onnx"])
+    assert_matches(in_onnx_runtime(bundle.path / "model.onnx", {"inputs": x})[0], model.apply(variables, x))
+
+
+def plain():
+    def dense(weights, x):
+        return jnp.tanh(x @ weights["w"]) + weights["b"]
+
+    weights = {"w": noise(3, 4), "b": noise(4)}
+    return dense, weights, lambda x: dense(weights, x), {"w": "parameter"}
+
+
+def with_linen():
+    class Net(linen.Module):
+        @linen.compact
         def __call__(self, x):
-            return nn.BatchNorm(use_running_average=True)(nn.Dense(4)(x))
+            return linen.BatchNorm(use_running_average=True)(linen.Dense(4)(x))
 
     variables = Net().init(jax.random.key(0), noise(2, 3))
     roles = {"params.Dense_0.kernel": "parameter", "batch_stats.BatchNorm_0.mean": "buffer"}
     return Net(), variables, lambda x: Net().apply(variables, x), roles
 
 
-def nnx():
-    nnx = pytest.importorskip("flax.nnx")
-
+def with_nnx():
     class Net(nnx.Module):
         def __init__(self, rngs):
             self.dense, self.norm = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
@@ -92,9 +128,7 @@ def nnx():
     return Net(nnx.Rngs(0)), None, evaluating, {"dense.kernel": "parameter", "norm.var": "buffer"}
 
 
-def equinox():
-    eqx = pytest.importorskip("equinox")
-
+def with_equinox():
     class Net(eqx.Module):
         mlp: eqx.nn.MLP
         dropout: eqx.nn.Dropout
@@ -106,21 +140,51 @@ def equinox():
     return model, None, jax.vmap(model.mlp), {"mlp.layers.1.weight": "parameter"}
 
 
-@pytest.mark.parametrize(
-    "formats", [["stablehlo"], pytest.param(["onnx"], marks=slow)], ids=lambda formats: formats[0]
-)
-@pytest.mark.parametrize("build", [pytest.param(linen, marks=slow), nnx, equinox])
-def test_a_module_of_each_library(export, build, formats):
+def one_example_at_a_time():
+    model = eqx.nn.Sequential([eqx.nn.Linear(3, 4, key=jax.random.key(0)), eqx.nn.Dropout()])
+    return lambda model, x: jax.vmap(model)(x), model, jax.vmap(model[0]), {"layers.0.weight": "parameter"}
+
+
+STYLES = [plain, with_linen, with_nnx, with_equinox, one_example_at_a_time]
+
+
+@pytest.mark.parametrize("build", STYLES)
+def test_each_style_of_model_serves_and_trains(export, tmp_path, build):
     model, weights, expected, roles = build()
-    if formats == ["onnx"]:
-        pytest.importorskip("jax2onnx")
-    bundle = export(model, noise(2, 3), weights=weights, dynamic={"x": {0: "batch"}}, formats=formats)
+    bundle = export(model, noise(5, 3), weights=weights, formats=[])
     assert {name: bundle.manifest.weights[name].role for name in roles} == roles
-    assert (
-        bundle.manifest.formats["onnx" if formats == ["onnx"] else "stablehlo/cpu-backward"].state
-        == "verified"
+    x, y = noise(5, 3, seed=1), noise(5, 4)
+    assert_matches(bundle.run({"x": x})["output"], before := expected(x))
+    # A small step lowers the loss by the rate times the square of the gradient.
+    sgd = {"name": "sgd", "lr": 1e-3}
+    job = Job(
+        tmp_path, bundle, tensors(x=x, y=y), label="y", loss="mse", optimizer=sgd, batch_size=5, steps=2
     )
-    assert_matches(bundle.run({"x": noise(5, 3)})["output"], expected(noise(5, 3)))
+    trained = job.run().weights
+    moved = sum(np.square(trained[name] - old).sum() for name, old in bundle.weights.items())
+    assert job.losses[0] == pytest.approx(np.square(before - y).mean(), rel=1e-5)
+    assert job.losses[0] - job.losses[1] == pytest.approx(moved / 4 / 1e-3, rel=2e-2)
+
+
+@slow
+@pytest.mark.parametrize("build", STYLES)
+def test_each_style_of_model_gets_both_formats(export, build):
+    model, weights, expected, _ = build()
+    bundle, x = export(model, noise(2, 3), weights=weights, dynamic={"x": {0: "batch"}}), noise(5, 3)
+    assert bundle.manifest.formats["stablehlo/cpu-backward"].state == "verified"
+    assert_matches(in_onnx_runtime(bundle.path / "model.onnx", {"x": x})[0], expected(x))
+
+
+def test_a_module_is_never_an_input_nor_a_constant_in_silence(export, caplog):
+    layer = eqx.nn.Linear(3, 4, key=jax.random.key(0))
+    bundle = export(lambda model, x: model(x), layer, noise(3), formats=[])
+    assert ([spec.name for spec in bundle.graph.inputs], list(bundle.manifest.weights)) == (
+        ["x"],
+        ["weight", "bias"],
+    )
+    assert "closes over" not in caplog.text
+    assert not export(jax.vmap(layer), noise(2, 3), formats=[]).weights
+    assert "closes over 2 arrays" in caplog.text
 
 
 def test_a_while_loop_serves_without_a_backward_module(export):
@@ -156,3 +220,5 @@ def test_mistakes_are_named(export):
         export(lambda x: x.reshape(-1, 2), noise(4), dynamic={"x": {0: "n"}})
     with pytest.raises(InputError, match="hold no array"):
         export(lambda x: x, 3)
+    with pytest.raises(UnsupportedError, match="has a side effect"):
+        export(lambda x: jax.debug.print("{}", x) or x, noise(2))

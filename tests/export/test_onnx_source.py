@@ -5,18 +5,21 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import tapwise
 from tapwise import BundleError, ExportError, GuardError, InputError, UnsupportedError, VerificationError
 from tapwise_export import storage
 from tapwise_export.errors import TooLargeError
 from tapwise_export.onnx_file.weights import write_with_weights
+from tapwise_export.sources.onnx import rewriting
 from tapwise_export.sources.onnx.exporting import export_onnx
 from tapwise_lowering.expressions import render
 from tapwise_lowering.rules.onnx import elementwise
 from tapwise_lowering.rules.registry import RULES, Rule
 from tests.onnx_files import in_onnx_runtime, noise, parsed, saved
 from tests.support import assert_matches
+from tests.training.support import Job, tensors
 
 UNET = """(float[batch, 2, height, width] x) => (float[?, ?, ?, ?] y)
 <float[4] twice = {1, 1, 2, 2}, int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}, float half = {0.5}> {
@@ -83,6 +86,44 @@ def test_a_step_of_training_is_written_back(unet, tmp_path):
     (after,) = in_onnx_runtime(tmp_path / "tuned.onnx", inputs)
     fall = (np.square(before, dtype=float).sum() - np.square(after, dtype=float).sum()) / 2
     assert fall == pytest.approx(1e-6 * sum(np.square(g).sum() for g in grads.values()), rel=1e-2)
+
+
+def test_a_training_job_follows_pytorch_through_a_branch_a_loop_and_a_scan(export, tmp_path):
+    text = """(float[n, 3] x) => (float[n, 3] y) <int64 twice = {2}, bool go = {1}, float zero = {0}> {
+      total = ReduceSum<keepdims = 0>(x)
+      c = Greater(total, zero)
+      a = If(c) <then_branch = yes () => (float[n, 3] r) { r = MatMul(x, w) },
+                 else_branch = no () => (float[n, 3] r) { r = Neg(x) }>
+      b = Loop(twice, go, a) <body = turn (int64 i, bool k, float[n, 3] v) => (bool again, float[n, 3] u) {
+        again = Identity(k)
+        p = MatMul(v, w)
+        u = Tanh(p)
+      }>
+      y = Scan(b, gains) <num_scan_inputs = 1, body = row (float[n, 3] s, float[3] g) => (float[n, 3] t) {
+        t = Mul(s, g)
+      }>
+    }"""
+    start = {"w": noise(3, 3), "gains": noise(2, 3)}
+    bundle = export(parsed(text, **start), **ONLY_ONNX)
+    x, y = np.abs(noise(8, 3)) * np.repeat(np.float32([[1], [-1]]), 4, 0), noise(8, 3, seed=1)
+    sgd = {"name": "sgd", "lr": 0.1}
+    job = Job(
+        tmp_path, bundle, tensors(x=x, y=y), label="y", loss="mse", optimizer=sgd, batch_size=4, steps=2
+    )
+    write_with_weights(bundle, job.run().weights, tmp_path / "tuned.onnx")
+
+    w, gains = (torch.tensor(array, requires_grad=True) for array in start.values())
+
+    def model(x):
+        return (((x @ w if x.sum() > 0 else -x) @ w).tanh() @ w).tanh() * gains.prod(0)
+
+    optimizer = torch.optim.SGD([w, gains], 0.1)
+    for rows, labels in zip(torch.tensor(x).split(4), torch.tensor(y).split(4), strict=True):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(rows), labels).backward()
+        optimizer.step()
+    (tuned,) = in_onnx_runtime(tmp_path / "tuned.onnx", {"x": x[:4]})
+    assert_matches(tuned, model(torch.tensor(x[:4])).detach().numpy())
 
 
 def test_a_wrong_rule_or_gradient_fails_the_export(export, monkeypatch):
@@ -169,6 +210,23 @@ def test_an_old_file_and_a_half_precision_one(export):
     half = parsed("(float16[1, 3] x) => (float16[1, 40] y) { c = Cast<to = 10>(x) y = MatMul(c, w) }", w=w)
     assert signature(export(half, **ONLY_ONNX)) == ["float16[1, 3]", "float16[1, 40]"]
     assert_matches(export(half, widen=True, **ONLY_ONNX).run({"x": noise(1, 3)})["y"], noise(1, 3) @ w)
+
+
+def test_the_oldest_and_the_newest_opsets(export):
+    text = """(float[1, 2, 2] x) => (float[1, 3] y) {
+      flat = Reshape<shape = [1, 4]>(x)
+      y = Gemm<broadcast = 1>(flat, w, b)
+    }"""
+    x, w, b, newest = noise(1, 2, 2), noise(4, 3), noise(3), onnx.defs.onnx_opset_version()
+    assert_matches(export(parsed(text, 3, w=w, b=b), **ONLY_ONNX).run({"x": x})["y"], x.reshape(1, 4) @ w + b)
+    relu = "(float[3] x) => (float[3] y) { y = Relu(x) }"
+    written = export(parsed(relu, newest), **ONLY_ONNX).path / "model.onnx"
+    assert_matches(in_onnx_runtime(written, {"x": b})[0], np.maximum(b, 0))
+    with pytest.raises(UnsupportedError, match="Relu node 'y' has the form of opset 14"):
+        rewriting.at_most(parsed(relu, 18), 13)
+    for read in (export, tapwise.onnx_backend.prepare):
+        with pytest.raises(UnsupportedError, match=f"has opset {newest + 1}, and the installed onnx"):
+            read(parsed(relu, newest + 1))
 
 
 def test_external_data_comes_only_from_the_models_folder(export, tmp_path):

@@ -76,7 +76,14 @@ def test_resize_in_every_form(count, reference):
             # ONNX Runtime takes exclude_outside only for cubic or with antialiasing.
             how["exclude_outside"] = int(random.integers(2)) * (mode == "cubic" or how["antialias"])
         if random.integers(2):
-            extent = [random.choice([0.3, 0.5, 0.6, 1, 1.05, 1.3, 2, 2.7], 2).astype(f32)]
+            scales = {0.3, 0.5, 0.6, 1, 1.05, 1.3, 2, 2.7}
+            if (
+                how.get("antialias") and not reference
+            ):  # there ONNX Runtime copies an axis that keeps its size
+                scales -= {1.05}
+            if reference and how["coordinate_transformation_mode"] == "half_pixel_symmetric":
+                scales -= {0.5}  # it reads the wrong pixels at a position that is one rounding below a whole
+            extent = [random.choice(sorted(scales), 2).astype(f32)]
             extent[0][0] = max(extent[0][0], 1.3) if 1 <= extent[0][1] < 1.1 else extent[0][0]
         else:
             extent = ["", random.integers(2, 25, 2)]

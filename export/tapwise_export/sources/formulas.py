@@ -16,15 +16,20 @@ def expression_of(size: Any, axes: Mapping[str, Any]) -> Expr:
     for axis, symbolic in axes.items():
         if size == symbolic:
             return axis
-        form = _parsed(symbolic, {})
-        (variable,) = axes_in(form)
-        offset = evaluate(form, {variable: 0})
-        multiple = evaluate(form, {variable: 1}) - offset
+        variable, multiple, offset = parts_of(symbolic)
         if multiple > 1 and not offset and isinstance(times := _times(size, symbolic), int):
             return ("mul", times, axis)
         shifted = ("sub", axis, offset) if offset else axis
         variables[variable] = shifted if multiple == 1 else ("floordiv", shifted, multiple)
     return _parsed(size, variables)
+
+
+def parts_of(axis: Any) -> tuple[str, int, int]:
+    """The variable, multiple and offset of an axis's symbolic size."""
+    form = _parsed(axis, {})
+    (variable,) = axes_in(form)
+    offset = evaluate(form, {variable: 0})
+    return variable, evaluate(form, {variable: 1}) - offset, offset
 
 
 def _parsed(size: Any, variables: Mapping[str, Expr]) -> Expr:

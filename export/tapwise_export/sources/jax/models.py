@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,9 @@ from jax import Array
 from tapwise_export.manifest import Role
 from tapwise_lowering.dtypes import is_float
 from tapwise_lowering.errors import InputError
+
+Bind = Callable[[Any], Callable[..., Any]]
+"""From the weights as the user holds them, the function of the inputs."""
 
 _WEIGHTS_FIRST = ("params", "parameters", "weights", "variables")
 """A function whose first parameter has such a name takes its weights there."""
@@ -52,23 +56,30 @@ def model_of(source: Any, weights: Any, args: Sequence[Any]) -> tuple[Model, Seq
     if _is_a(source, "flax.linen", "Module"):
         if weights is None:
             raise InputError("a Flax Linen module holds no weights, so pass what its init gave as weights=")
-        return _from_tree(
-            weights, lambda tree: lambda *a, **k: source.apply(tree, *a, **k), _parameters(source)
-        ), args
-    is_nnx = _is_a(source, "flax.nnx", "Module")
-    if is_nnx or _is_a(source, "equinox", "Module"):
+        return _from_tree(weights, lambda tree: partial(source.apply, tree), _parameters(source)), args
+    if _holds_weights(source):
         if weights is not None:
             raise InputError(f"a {type(source).__name__} holds its own weights, so it takes no weights=")
-        if is_nnx:
-            return _from_nnx(source), args
-        model = sys.modules["equinox"].nn.inference_mode(source)
-        return _from_tree(model, lambda tree: tree, _parameters(source)), args
+        return _from_weights(source, lambda model: model, _parameters(source)), args
     names = _parameters(source)
-    if weights is None and args and names[:1] and names[0] in _WEIGHTS_FIRST:
+    if weights is None and args and (_holds_weights(args[0]) or (names and names[0] in _WEIGHTS_FIRST)):
         weights, args = args[0], args[1:]
     if weights is None:
         return Model({}, {}, lambda _: source, names), args
-    return _from_tree(weights, lambda tree: lambda *a, **k: source(tree, *a, **k), names[1:]), args
+    return _from_weights(weights, lambda tree: partial(source, tree), names[1:]), args
+
+
+def _holds_weights(value: Any) -> bool:
+    return _is_a(value, "flax.nnx", "Module") or _is_a(value, "equinox", "Module")
+
+
+def _from_weights(weights: Any, bind: Bind, parameters: list[str]) -> Model:
+    """A module is taken in its mode for inference, and the user's own is left as it is."""
+    if _is_a(weights, "flax.nnx", "Module"):
+        return _from_nnx(weights, bind, parameters)
+    if _is_a(weights, "equinox", "Module"):
+        weights = sys.modules["equinox"].nn.inference_mode(weights)
+    return _from_tree(weights, bind, parameters)
 
 
 def _parameters(function: Any) -> list[str]:
@@ -83,7 +94,7 @@ def _is_weight(leaf: Any) -> bool:
     return is_array(leaf) and not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _from_tree(tree: Any, bind: Callable[[Any], Callable[..., Any]], parameters: list[str]) -> Model:
+def _from_tree(tree: Any, bind: Bind, parameters: list[str]) -> Model:
     """Leaves that are not arrays, such as an activation or a flag, stay as they are."""
     leaves = jax.tree.leaves_with_path(tree)
     places = [at for at, (_, leaf) in enumerate(leaves) if _is_weight(leaf)]
@@ -103,7 +114,7 @@ def _from_tree(tree: Any, bind: Callable[[Any], Callable[..., Any]], parameters:
     return Model(weights, {name: role(name) for name in weights}, bound, parameters)
 
 
-def _from_nnx(source: Any) -> Model:
+def _from_nnx(source: Any, bind: Bind, parameters: list[str]) -> Model:
     nnx = sys.modules["flax.nnx"]
     model = nnx.clone(source)
     model.eval()
@@ -113,9 +124,9 @@ def _from_nnx(source: Any) -> Model:
         states = [jax.tree.map(lambda leaf: leaf, state) for state in (learnt, rest, streams)]
         for state, tree in zip(states, trees, strict=False):
             nnx.replace_by_pure_dict(state, tree)
-        return nnx.merge(definition, *states)
+        return bind(nnx.merge(definition, *states))
 
-    both = _from_tree([nnx.to_pure_dict(learnt), nnx.to_pure_dict(rest)], merged, _parameters(source))
+    both = _from_tree([nnx.to_pure_dict(learnt), nnx.to_pure_dict(rest)], merged, parameters)
     roles: dict[str, Role] = {
         n[2:]: role if n.startswith("0.") else "buffer" for n, role in both.roles.items()
     }

@@ -1,5 +1,6 @@
 """A JAX model as a `Source`. Its graph is one node, which holds the function as StableHLO."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -24,7 +26,7 @@ from tapwise_export.storage import Arrays
 from tapwise_export.symbolic_sizes import symbolic_sizes
 from tapwise_lowering import guards
 from tapwise_lowering.dtypes import dtype_named, is_float, refuse_narrowing
-from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_lowering.errors import InputError, TapwiseError, UnsupportedError
 from tapwise_lowering.graph import Graph, Node, Ref, TensorSpec
 from tapwise_lowering.rules import stablehlo
 from tapwise_lowering.signature import axis_sizes, shape_at
@@ -73,8 +75,8 @@ class JaxSource:
         outputs = {}
         for path, leaf in leaves:
             keyed = path and not isinstance(path[0], jax.tree_util.SequenceKey)
-            outputs["_".join(filter(None, ["" if keyed else "output", path_name(path, "_")]))] = (
-                jax.numpy.asarray(leaf)
+            outputs["_".join(filter(None, ["" if keyed else "output", path_name(path, "_")]))] = jnp.asarray(
+                leaf
             )
         if not outputs or len(outputs) < len(leaves):
             raise ExportError("the function must return at least one array, and each under a name of its own")
@@ -83,9 +85,26 @@ class JaxSource:
     @cached_property
     def _outputs(self) -> list[str]:
         names: list[str] = []
+
+        def call(*arrays: Array) -> dict[str, Array]:
+            names.extend(outputs := self._call(*arrays))
+            return outputs
+
         with self._mode("fails on the sample"):
-            jax.eval_shape(
-                lambda *xs: names.extend(self._call(*xs)), *self._weights.values(), *self.sample.values()
+            traced = jax.make_jaxpr(call)(*self._weights.values(), *self.sample.values())
+        if traced.effects:
+            raise UnsupportedError(
+                "the JAX function has a side effect, such as jax.debug.print or a callback, "
+                "which a bundle cannot hold"
+            )
+        held = [
+            a for a in traced.consts if isinstance(a, jax.Array) and jnp.issubdtype(a.dtype, jnp.floating)
+        ]
+        if held and not self._weights:
+            logging.getLogger(__name__).warning(
+                "The function closes over %d arrays, which become constants that cannot be trained. "
+                "To train them, take them as its first argument and pass them as weights=.",
+                len(held),
             )
         return names
 
@@ -163,8 +182,10 @@ class JaxSource:
         return Capture(graph, self._weights, roles, sizes, limits=graph.guards)
 
     def onnx_draft(self) -> Draft:
+        graph, traced = self._inference.graph, self._inference.traced
+        sizes = symbolic_sizes(graph, traced) if traced else {}
         with self._mode("cannot be converted by jax2onnx"):
-            return to_onnx.draft(self._flat, self._weights, self._specs, self._wide)
+            return to_onnx.draft(self._flat, self._weights, self._specs, sizes, self._wide)
 
     @cached_property
     def _jitted(self) -> Any:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.parser
 import onnx_ir as ir
+import onnxruntime as ort
 
 from tapwise_export import manifest as layout
 from tapwise_export import pipeline, probes, storage
@@ -31,6 +34,20 @@ from tapwise_lowering.graph import Graph, Node, Ref, TensorSpec
 from tapwise_lowering.signature import axis_sizes
 
 _ABSENT = Status("absent", "the model runs on ONNX Runtime")
+
+
+@cache
+def newest_opset() -> int:
+    """ONNX Runtime is often one behind the onnx package, and says which it knows only by refusing."""
+    text = '<ir_version: 7, opset_import: ["": %d]> probe (float x) => (float y) { y = Identity(x) }'
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    for opset in range(onnx.defs.onnx_opset_version(), 0, -1):
+        with suppress(ort.capi.onnxruntime_pybind11_state.Fail):
+            model = onnx.parser.parse_model(text % opset).SerializeToString()
+            ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            return opset
+    raise ExportError("ONNX Runtime loads no model at all")
 
 
 def export(

@@ -56,7 +56,7 @@ def export_onnx(
     pipeline.check_request(path, formats, force, tolerance)
     progress("Reading the ONNX file")
     original = loading.load(file, external_data=external_data, max_bytes=max_bytes)
-    model = rewriting.upgraded(original)
+    model = rewriting.at_most(rewriting.upgraded(original), onnx_runtime.newest_opset())
     if widen:
         rewriting.widen(model)
     unchanged = file if model is original and not widen else None

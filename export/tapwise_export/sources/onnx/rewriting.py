@@ -1,5 +1,7 @@
 """Changes to a whole model before it is imported: a newer opset, wider floats, nodes in order."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -7,6 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 from tapwise_export.errors import ExportError, summary
 from tapwise_export.sources.onnx import protos
+from tapwise_lowering.errors import UnsupportedError
 
 OLDEST_OPSET = 7
 """From here on the rules know each op's older forms themselves."""
@@ -16,15 +19,38 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     """By ONNX's converter, and no further than needed: it changes what a Resize of opset 10 computes."""
-    opset = protos.opset_of(model)
-    if not 0 < opset < OLDEST_OPSET:
-        return model
+    opset, newest = protos.opset_of(model), onnx.defs.onnx_opset_version()
+    if opset > newest:
+        raise UnsupportedError(f"the file has opset {opset}, and the installed onnx knows up to {newest}")
     try:
-        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+        # A step at a time: the converter needs shapes, which ONNX cannot infer for the oldest ops.
+        for step in range(opset + 1, OLDEST_OPSET + 1) if opset else ():
+            model = onnx.version_converter.convert_version(model, step)
     except Exception as error:  # the converter's errors share no base class
         raise ExportError(
             f"the file has opset {opset}, and could not be upgraded: {summary(error)}"
         ) from error
+    return model
+
+
+def at_most(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """The model under an older opset's number, if each of its ops means the same there."""
+    own = protos.opset_of(model)
+    if own <= opset:
+        return model
+    for node in protos.every_node(model):
+        is_standard = node.domain in protos.STANDARD and onnx.defs.has(node.op_type)
+        if is_standard and (since := onnx.defs.get_schema(node.op_type, own).since_version) > opset:
+            raise UnsupportedError(
+                f"{node.op_type} node {protos.label(node)!r} has the form of opset {since}. Export compares "
+                f"with ONNX Runtime, which here knows up to opset {opset}: save the model at that opset, "
+                "or upgrade onnxruntime."
+            )
+    model = copy.deepcopy(model)
+    for owner in (model, *model.functions):
+        for entry in owner.opset_import:
+            entry.version = opset if entry.domain in protos.STANDARD else entry.version
+    return model
 
 
 def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
