@@ -5,7 +5,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: setup test conformance lint demo benchmark
+.PHONY: setup test acceptance conformance lint demo benchmark
 
 setup: $(INSTALLED)
 
@@ -16,6 +16,9 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 
 test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -rfEs
+
+acceptance: setup
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs -m acceptance
 
 conformance:
 	$(MAKE) setup EXTRAS=$(EXTRAS),conformance

@@ -7,13 +7,11 @@ Name an empty database: it is written to.
 import argparse
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +19,10 @@ import psutil
 import torch
 
 import tapwise
-from tapwise.remote import ACTIVE, Remote, route
-
-
-@contextmanager
-def started(*arguments: str | Path) -> Iterator[tuple[psutil.Process, str]]:
-    """The process, and the first line that it prints."""
-    command = [sys.executable, "-m", "tapwise", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            assert process.stdout is not None
-            yield psutil.Process(process.pid), process.stdout.readline()
-        finally:
-            process.terminate()
+from benchmarks.processes import started
+from tapwise import transfers
+from tapwise.jobs import ACTIVE, Job
+from tapwise.remote import Remote, route
 
 
 def until(remote: Remote, job: str, condition: Callable[[Any], bool]) -> Any:
@@ -51,7 +40,7 @@ def succeeded(remote: Remote, job: str) -> Any:
 
 def submit(remote: Remote, *batches: int) -> str:
     job = {"kind": "compile", "model": "small", "shapes": [{"batch": b} for b in batches], "backward": False}
-    return str(remote.submit(job)["id"])
+    return Job.submit(remote, job).id
 
 
 def time_to_start(remote: Remote, jobs: int) -> None:
@@ -60,7 +49,9 @@ def time_to_start(remote: Remote, jobs: int) -> None:
     for _ in range(jobs):
         before = time.time()
         job = succeeded(remote, submit(remote, 2))["id"]
-        waits.append(next(e["at"] for e in remote.events(job) if "stage" in e["progress"]) - before)
+        waits.append(
+            next(e["at"] for e in Job.named(remote, job).events() if "stage" in e["progress"]) - before
+        )
     median, slow = statistics.median(waits), statistics.quantiles(waits, n=20)[-1]
     print(
         f"{jobs} jobs, submission to start: median {median * 1e3:.0f} ms, 95th percentile {slow * 1e3:.0f} ms"
@@ -94,7 +85,7 @@ def upload(remote: Remote, server: psutil.Process, folder: Path, megabytes: int)
 
     threading.Thread(target=watch, daemon=True).start()
     before = time.perf_counter()
-    size = remote.push(path, "large", {"compile": False})["size_bytes"]
+    size = transfers.push(remote, path, "large", {"compile": False})["size_bytes"]
     done.set()
     added = (max(resident) - resident[0]) / 1e6
     print(
@@ -121,7 +112,7 @@ def main() -> None:
         remote = Remote(line.split()[-1], os.environ.get("TAPWISE_TOKEN"))
         running = (held.enter_context(started("worker")) for _ in range(options.workers))
         workers = {line.split()[1]: process for process, line in running}
-        succeeded(remote, *remote.push(small.path, "small", {})["jobs"])
+        succeeded(remote, *transfers.push(remote, small.path, "small", {})["jobs"])
         time_to_start(remote, options.jobs)
         throughput(remote, options.jobs)
         takeover(remote, workers)

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 class Scaler(torch.nn.Module):
     """A pad, a convolution and a resize: it compiles in a moment."""
 
-    def __init__(self):
+    def __init__(self, inputs=2):
         super().__init__()
-        self.conv = torch.nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect")
+        self.conv = torch.nn.Conv2d(inputs, 3, 3, padding=1, padding_mode="reflect")
         self.register_buffer("gain", torch.tensor(2.0), persistent=False)
 
     def forward(self, x):

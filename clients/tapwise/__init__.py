@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tapwise import onnx_backend, ops
+    from tapwise.client import Client, Version
+    from tapwise.errors import AccessError, JobError, NotFoundError, RemoteError, UnavailableError
+    from tapwise.jobs import Job
     from tapwise.library import export, load
     from tapwise_export.bundle import Bundle
     from tapwise_export.errors import BundleError, ExportError, VerificationError
@@ -15,14 +18,22 @@ if TYPE_CHECKING:
     from tapwise_lowering.rules.plugins import register_rule
 
 __all__ = [
+    "AccessError",
     "Bundle",
     "BundleError",
+    "Client",
     "ExportError",
     "GuardError",
     "InputError",
+    "Job",
+    "JobError",
+    "NotFoundError",
+    "RemoteError",
     "TapwiseError",
+    "UnavailableError",
     "UnsupportedError",
     "VerificationError",
+    "Version",
     "export",
     "load",
     "onnx_backend",
@@ -31,6 +42,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    **dict.fromkeys(("Client", "Version"), "tapwise.client"),
+    "Job": "tapwise.jobs",
+    **dict.fromkeys(
+        ("AccessError", "JobError", "NotFoundError", "RemoteError", "UnavailableError"), "tapwise.errors"
+    ),
     **dict.fromkeys(("export", "load"), "tapwise.library"),
     "register_rule": "tapwise_lowering.rules.plugins",
     "Bundle": "tapwise_export.bundle",

@@ -1,15 +1,11 @@
 """A training job's file, and the local datasets that it names."""
 
-import hashlib
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tapwise.remote import Remote, RemoteError, route
-from tapwise_export import archive, documents
-from tapwise_export.media import formats
+from tapwise_export import documents
 from tapwise_lowering.errors import InputError
 
 _ID = re.compile(r"[0-9a-f]{64}")
@@ -42,9 +38,7 @@ def _as_json(value: Any, place: str) -> Any:
     return value if is_plain else str(value)  # a date, or a NaN for the server to refuse
 
 
-def with_datasets(
-    job: Mapping[str, Any], folder: Path, remote: Remote, progress: Callable[[str], None]
-) -> dict[str, Any]:
+def with_datasets(job: Mapping[str, Any], folder: Path, upload: Callable[[Path], str]) -> dict[str, Any]:
     """The job with an id for each path, which counts from `folder`."""
     named = {name: job[name] for name in ("dataset", "validation") if isinstance(job.get(name), str)}
     paths = {}
@@ -54,50 +48,4 @@ def with_datasets(
             paths[name] = path
         elif not (_ID.fullmatch(text) or (name == "validation" and _SHARE.fullmatch(text))):
             raise InputError(f"{name}: there is no file or folder {path}, and {text!r} is no dataset's id")
-    return {**job, **{name: upload(path, remote, progress)["id"] for name, path in paths.items()}}
-
-
-def upload(path: Path, remote: Remote, progress: Callable[[str], None]) -> Any:
-    """Unless the server has it already."""
-    names = _files(path) if path.is_dir() else []
-
-    def chunks() -> Iterator[bytes]:
-        if not path.is_dir():
-            return archive.chunks_of(path)
-        return archive.zipped((name, archive.chunks_of(path / name)) for name in names)
-
-    progress(f"Reading {path}")
-    digest, size = hashlib.sha256(), 0
-    for chunk in chunks():
-        digest.update(chunk)
-        size += len(chunk)
-    try:
-        return remote.call("GET", route("datasets", digest.hexdigest()))
-    except RemoteError as error:
-        if error.status != 404:
-            raise
-
-    def counted() -> Iterator[bytes]:
-        sent = 0
-        for chunk in chunks():
-            progress(f"Uploading {path}: {(sent := sent + len(chunk)) / size:.0%}")
-            yield chunk
-
-    return remote.call("POST", route("datasets"), content=counted(), headers={"Content-Length": str(size)})
-
-
-def _files(folder: Path) -> list[str]:
-    """Only pictures and volumes, so that nothing else that lies there leaves this machine."""
-    found = []
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}")
-
-    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(root)
-        above = {path.resolve() for path in (here, *here.parents)}  # a link to one would never end
-        folders[:] = [name for name in folders if name[0] != "." and (here / name).resolve() not in above]
-        found += [(here / name).relative_to(folder).as_posix() for name in names if formats.is_picture(name)]
-    if not found:
-        raise InputError(f"{folder} holds no {formats.READABLE} file")
-    return sorted(found)
+    return {**job, **{name: upload(path) for name, path in paths.items()}}

@@ -1,43 +1,68 @@
-"""The HTTP calls behind the commands that talk to a server."""
+"""HTTP to a server: its address, its token, errors, pages and retries."""
 
 import json
+import random
 import time
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import httpx
 
-from tapwise_export import archive
-from tapwise_export.errors import BundleError
-from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise import errors
+from tapwise.errors import RemoteError, UnavailableError
+from tapwise_lowering.errors import InputError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-ACTIVE = ("queued", "running")
-RETRY_SECONDS = 60
-"""How long a server may be away while a job is followed."""
+TIMEOUT_SECONDS = 600
+"""Long, since a first call at a shape compiles, and a large upload is checked before it is answered."""
+RETRIES = 3
+_FIRST_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 60
+
+Content: TypeAlias = bytes | Callable[[], Iterable[bytes]] | None
+"""A stream is given as a function, so that it can be sent again."""
 
 
-class RemoteError(TapwiseError):
-    """A server refused a request, or could not be reached."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def route(*parts: str | int) -> str:
+def _segments(*parts: str | int) -> str:
     """Each part stays one segment of the path, whatever it holds."""
     if any(not str(part).strip(".") or "/" in str(part) for part in parts):
         raise InputError(f"a name cannot be empty, only dots, or hold a slash; got {list(parts[1:])}")
-    return "/api/v1/" + "/".join(quote(str(part), safe="") for part in parts)
+    return "/".join(quote(str(part), safe="") for part in parts)
+
+
+def route(*parts: str | int) -> str:
+    return "/api/v1/" + _segments(*parts)
+
+
+def split(reference: str) -> tuple[str, str]:
+    """`NAME[@VERSION]` as its name and its version."""
+    name, at, version = reference.partition("@")
+    return name, version if at else "latest"
+
+
+def version_route(reference: str, *more: str) -> str:
+    name, version = split(reference)
+    return route("models", name, "versions", version, *more)
+
+
+def model_route(reference: str, *more: str) -> str:
+    """In the inference protocol, where a bare name may mean a version other than the latest."""
+    name, at, version = reference.partition("@")
+    return "/v2/" + _segments("models", name, *(("versions", version) if at else ()), *more)
 
 
 class Remote:
-    def __init__(self, url: str | None, token: str | None) -> None:
+    def __init__(
+        self,
+        url: str | None,
+        token: str | None,
+        timeout: float | None = TIMEOUT_SECONDS,
+        retries: int = RETRIES,
+    ) -> None:
         url, token = (url or DEFAULT_URL).strip(), (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InputError("--token: a token has only printable ASCII characters")
@@ -45,26 +70,40 @@ class Remote:
             base = httpx.URL(url if "://" in url else f"http://{url}")
         except httpx.InvalidURL as error:
             raise InputError(f"--url: expected something like {DEFAULT_URL}: {error}") from None
-        self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
+        self.url, self._retries = str(base.copy_with(userinfo=b"")).rstrip("/"), retries
         self._http = httpx.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=httpx.Timeout(600, connect=10),  # a large upload is checked before it is answered
+            timeout=httpx.Timeout(timeout, connect=min(timeout or 10, 10)),
             verify=httpx.create_ssl_context(),  # with SSL_CERT_FILE, even where `trust_env` is off
             trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy can reach those
         )
 
+    def close(self) -> None:
+        self._http.close()
+
     @contextmanager
-    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def stream(
+        self, method: str, path: str, content: Content = None, repeatable: bool = False, **options: Any
+    ) -> Iterator[httpx.Response]:
+        """A GET or a `repeatable` call is retried freely. Any other, only if it surely had no effect."""
+        repeatable |= method == "GET"
         try:
-            with self._http.stream(method, path, **options) as response:
+            response = self._send(method, path, content, repeatable, options)
+            try:
                 if not response.is_success:
-                    raise RemoteError(self._message(response), response.status_code)
+                    raise errors.for_status(self._message(response), response.status_code)
                 yield response
+            finally:
+                response.close()
         except httpx.TransportError as error:
-            raise RemoteError(
-                f"no answer from {self.url}: {error or type(error).__name__}. "
-                "Start a server with `tapwise serve`, or name another with --url."
+            advice = "Start a server with `tapwise serve`, or name another with --url."
+            if not _never_left(error):
+                advice = (
+                    "Try again." if repeatable else "It may have taken effect: look before you repeat it."
+                )
+            raise UnavailableError(
+                f"no answer from {self.url}: {str(error).rstrip('.') or type(error).__name__}. {advice}"
             ) from None
 
     def call(self, method: str, path: str, **options: Any) -> Any:
@@ -83,43 +122,29 @@ class Remote:
                 return
             params["after"] = page["next"]
 
-    def push(self, path: Path, name: str, params: Mapping[str, Any]) -> Any:
-        """`path` is a bundle's folder, a zip file of one, or an ONNX file."""
-        content = archive.chunks_of(path) if path.is_file() else _zipped(path)
-        headers = {"Content-Type": "application/octet-stream"}
-        return self.call(
-            "POST", route("models", name, "versions"), params=params, content=content, headers=headers
-        )
-
-    def submit(self, job: Mapping[str, Any]) -> Any:
-        return self.call("POST", route("jobs"), json=job, headers={"Idempotency-Key": uuid.uuid4().hex})
-
-    def events(self, job: str) -> Iterator[Any]:
-        """Each event once, until the job has ended. It carries on across a restart of the server."""
-        last, heard = "0", None
+    def _send(
+        self, method: str, path: str, content: Content, repeatable: bool, options: dict[str, Any]
+    ) -> httpx.Response:
+        attempt = 0
         while True:
+            body = content() if callable(content) else content
+            pause, is_last = _FIRST_PAUSE_SECONDS * 2**attempt, attempt >= self._retries
             try:
-                with self.stream(
-                    "GET", route("jobs", job, "events"), headers={"Last-Event-ID": last}
-                ) as response:
-                    number = last
-                    for line in response.iter_lines():
-                        field, _, value = line.partition(": ")
-                        heard, number = time.monotonic(), value if field == "id" else number
-                        if field == "data":
-                            yield json.loads(value)
-                            last = number
-                heard = time.monotonic()
-                if self.call("GET", route("jobs", job))["state"] not in ACTIVE:
-                    return
-            except RemoteError as error:
-                if (
-                    error.status not in (None, 502, 503)
-                    or heard is None
-                    or time.monotonic() - heard > RETRY_SECONDS
-                ):
+                request = self._http.build_request(method, path, content=body, **options)
+                response = self._http.send(request, stream=True)
+            except httpx.TransportError as error:
+                was_cut = isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError)
+                if is_last or not (_never_left(error) or (repeatable and was_cut)):
                     raise
-            time.sleep(0.5)
+            else:
+                pause = _retry_after(response, pause)
+                statuses = (429, 502, 503, 504) if repeatable else (429,)
+                if is_last or response.status_code not in statuses or pause > _LONGEST_PAUSE_SECONDS:
+                    return response
+                response.close()
+            # Spread out, so that clients who were refused together do not come back together.
+            time.sleep(min(pause, _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.25))
+            attempt += 1
 
     def _message(self, response: httpx.Response) -> str:
         try:
@@ -128,10 +153,14 @@ class Remote:
             return f"{self.url} answered {response.status_code} {response.reason_phrase}"
 
 
-def _zipped(folder: Path) -> Iterator[bytes]:
-    archive.check_is_bundle(folder)
-    manifest = folder / archive.MANIFEST
-    names = archive.listed_files(manifest.read_bytes(), str(manifest))
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise BundleError(f"{folder / missing[0]} is missing. Copy or export the bundle again.")
-    return archive.zipped((name, archive.chunks_of(folder / name)) for name in names)
+def _never_left(error: httpx.TransportError) -> bool:
+    return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.UnsupportedProtocol)
+
+
+def _retry_after(response: httpx.Response, default: float) -> float:
+    given = response.headers.get("retry-after", "").strip()
+    if given.isascii() and given.isdigit():
+        return float(given)
+    with suppress(TypeError, ValueError):  # a proxy may give a date
+        return max(0.0, (parsedate_to_datetime(given) - datetime.now(UTC)).total_seconds())
+    return default

@@ -22,6 +22,11 @@ from tapwise_lowering.errors import InputError
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
+def folder_name(path: Path) -> str:
+    """Also of `.` and `..`. A link keeps its own name."""
+    return Path(os.path.abspath(path)).name  # noqa: PTH100
+
+
 def write_tensors(
     path: Path, tensors: Mapping[str, NDArray[Any]], notes: dict[str, str] | None = None
 ) -> None:

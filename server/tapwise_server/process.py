@@ -125,8 +125,8 @@ def _check_tls(settings: Settings) -> None:
         )
     except OSError as error:
         raise InputError(
-            f"cannot use the certificate {settings.tls_cert} with the key "
-            f"{settings.tls_key or 'in that file'}: {error.strerror}. Expected PEM files, and a key with no password."
+            f"cannot use the certificate {settings.tls_cert} with the key {settings.tls_key or 'in it'}: "
+            f"{error.strerror}. Expected PEM files, and a key with no password."
         ) from None
 
 

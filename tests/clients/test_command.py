@@ -1,6 +1,10 @@
 """The command's options, reports and errors."""
 
 import json
+import os
+import re
+import socket
+import subprocess
 import sys
 
 import numpy as np
@@ -112,3 +116,46 @@ def test_a_bad_run_writes_nothing(tapwise, unet, tmp_path, write, message):
     assert status == 1
     assert message in err
     assert not (tmp_path / "out.npz").exists()
+
+
+def test_inspect_lists_each_strategy_and_bench_times_both_engines(tapwise, scalers):
+    path = scalers[0][1].path
+    taps = json.loads(tapwise("inspect", path, "--json")[1])["resizes_and_pads"]
+    assert [(tap["shape"], tap["result"]) for tap in taps] == [
+        ([2, 2, 6, 6], [2, 2, 8, 8]),
+        ([2, 3, 6, 6], [2, 3, 12, 12]),
+    ]
+    assert f"    tpu   {taps[1]['strategies']['tpu']}\n" in tapwise("inspect", path)[1]
+    assert list(taps[0]["strategies"]) == ["cpu", "cuda", "tpu"]
+    xla, runtime = json.loads(tapwise("bench", path, "--shape", "batch=3", "--seconds", 0, "--json")[1])
+    assert (xla["engine"], runtime["engine"], runtime["sizes"]) == ("xla", "onnxruntime", {"batch": 3})
+    assert runtime["error"] < 1e-5
+
+
+def test_doctor_says_what_is_missing_and_creates_nothing(tapwise, tmp_path, monkeypatch):
+    monkeypatch.setattr("tapwise_export.compiling.hardware.version_of", {"jaxlib": "1"}.get)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        status, out, _ = tapwise("doctor", "--json", "--url", f"127.0.0.1:{closed.getsockname()[1]}")
+    found = {each["name"]: each for each in json.loads(out)}
+    assert (status, found["cpu compiler"]["found"], found["tpu compiler"]["found"]) == (0, True, False)
+    assert 'pip install ".[tpu]"' in found["tpu compiler"]["detail"]
+    assert all("tapwise serve" in found[name]["detail"] for name in ("database", "store", "server"))
+    assert not (tmp_path / ".tapwise").exists()
+
+
+def test_help_has_examples_and_completion_and_loads_no_heavy_library(tapwise):
+    names = re.findall(r"^  (\w+)  ", tapwise("--help")[1].partition("Commands:")[2], re.MULTILINE)
+    assert [name for name in names if "Example" not in tapwise(name, "--help")[1]] == ["demo"]
+    assert tapwise("export")[0] == 2
+    command = [sys.executable, "-X", "importtime", "-m", "tapwise"]
+    imports = subprocess.run([*command, "export", "--help"], capture_output=True, text=True).stderr
+    assert not {line.split()[-1] for line in imports.splitlines()} & {
+        "jax",
+        "torch",
+        "numpy",
+        "httpx",
+        "sqlalchemy",
+    }
+    asking = {"_TAPWISE_COMPLETE": "complete_bash", "COMP_WORDS": "tapwise do", "COMP_CWORD": "1"}
+    assert subprocess.run(command, env=os.environ | asking, capture_output=True).stdout == b"doctor\n"

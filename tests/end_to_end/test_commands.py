@@ -30,11 +30,6 @@ def serving(bundle):
             server.terminate()
 
 
-def test_demo():
-    output = subprocess.check_output([*TAPWISE, "demo"], text=True)
-    assert float(re.search(r"difference from PyTorch: (\S+)", output)[1]) < 1e-5
-
-
 @pytest.mark.parametrize(
     "name", ["tiny", pytest.param("facebook/dinov2-small", marks=pytest.mark.conformance)]
 )

@@ -256,7 +256,7 @@ def test_the_commands(cluster, scalers):
         {"name": "scaler", "versions": [1], "aliases": {"production": 1}}
     ]
     assert "does not fit cpu" in tapwise(
-        "compile", "scaler@production", "--shape", "batch=2000000000", status=1
+        "compile", "scaler@production", "--shape", "batch=2000000000", status=6
     )
     assert [line.split()[4] for line in tapwise("jobs").splitlines()[1:]] == [
         "failed",
@@ -270,4 +270,4 @@ def test_the_commands(cluster, scalers):
     assert "is not a bundle" in tapwise("push", cluster.folder, status=1)
     cluster.processes[0].kill()
     cluster.processes[0].wait()
-    assert "Start a server with `tapwise serve`" in tapwise("jobs", status=1)
+    assert "Start a server with `tapwise serve`" in tapwise("jobs", status=5)

@@ -15,7 +15,8 @@ from tapwise_server.process import Server
 from tapwise_server.settings import Settings
 from tests.support import assert_matches, in_torch, noise
 
-DTYPES = ["bool", "uint8", "int64", "float16", "bfloat16", "float32", "float64"]
+DTYPES = ["bool", "float16", "bfloat16", "float32", "float64"]
+DTYPES += [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
 LENGTH = "Inference-Header-Content-Length"
 
 
@@ -66,7 +67,7 @@ def test_health_and_metadata(client):
     assert client.is_server_ready()
     assert client.is_model_ready("unet", "1")
     assert not client.is_model_ready("unet", "2")
-    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    assert len(client.get_server_metadata()["extensions"]) == 5
     metadata = client.get_model_metadata("unet")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3, -1, -1]}]
     assert metadata["outputs"] == [{"name": "output", "datatype": "FP32", "shape": [-1, 2, -1, -1]}]
@@ -83,6 +84,7 @@ def test_infer(client, unet, binary, compression):
         outputs=[triton.InferRequestedOutput("output", binary_data=binary)],
         request_id="r1",
         request_compression_algorithm=compression,
+        response_compression_algorithm=compression,
     )
     assert result.get_response()["id"] == "r1"
     assert_matches(result.as_numpy("output"), in_torch(unet[0], x))
@@ -90,6 +92,7 @@ def test_infer(client, unet, binary, compression):
 
 def test_every_datatype_with_json_and_binary_mixed(client):
     arrays = {dtype: noise(2, dtype=dtype) for dtype in DTYPES}
+    arrays |= {"uint64": np.uint64([2**64 - 1, 0])}
     arrays |= {"int64": np.array([2**60 + 1, -1]), "float32": np.float32([np.nan, -np.inf])}
     inputs = [
         tensor(f"x_{d}", array, binary=d in ("uint8", "float16", "bfloat16")) for d, array in arrays.items()
@@ -97,6 +100,43 @@ def test_every_datatype_with_json_and_binary_mixed(client):
     result = client.infer("echo", inputs)
     for dtype, array in arrays.items():
         assert_matches(result.as_numpy(f"same_{dtype}").astype(dtype), array, 0)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_classification(client, binary):
+    wanted = triton.InferRequestedOutput("output", binary_data=binary, class_count=2)
+    result = client.infer("relu", [tensor("input", np.float32([[1, 3, 2], [5, 0, 7.5]]))], outputs=[wanted])
+    assert result.as_numpy("output").astype(str).tolist() == [["3.0:1", "2.0:2"], ["7.5:2", "5.0:0"]]
+
+
+def test_configuration_statistics_and_the_repository(client):
+    config = client.get_model_config("relu")
+    assert (config["max_batch_size"], config["input"]) == (
+        32,
+        [{"name": "input", "data_type": "TYPE_FP32", "dims": [3]}],
+    )
+
+    def counts():
+        (found,) = client.get_inference_statistics("relu", "1")["model_stats"]
+        return np.array([found["inference_count"], found["inference_stats"]["success"]["count"]])
+
+    def state():
+        return {entry["name"]: entry["state"] for entry in client.get_model_repository_index()}["relu"]
+
+    before, x = counts(), [tensor("input", noise(2, 3))]
+    client.infer("relu", x, model_version="1", timeout=60_000_000)
+    assert (counts() - before).tolist() == [2, 1]
+    assert {found["name"] for found in client.get_inference_statistics()["model_stats"]} == {
+        "unet",
+        "echo",
+        "relu",
+    }
+    client.unload_model("relu")
+    assert (state(), client.is_model_ready("relu")) == ("UNAVAILABLE", False)
+    with pytest.raises(InferenceServerException, match="was unloaded"):
+        client.infer("relu", x)
+    client.load_model("relu")
+    assert (state(), client.is_model_ready("relu")) == ("READY", True)
 
 
 def test_nested_data_unknown_keys_and_nan(url):
@@ -162,7 +202,7 @@ def test_integers_are_never_truncated_or_wrapped(url, value):
             "name": f"x_{d}",
             "shape": [2],
             "datatype": np_to_triton_dtype(np.dtype(d)),
-            "data": [value, 1] if d == "uint8" else [True, True],
+            "data": {"uint8": [value, 1], "bool": [True, True]}.get(d, [1, 1]),
         }
         for d in DTYPES
     ]

@@ -263,7 +263,8 @@ from pathlib import Path
 import jax, numpy as np, tapwise
 from tests.training.support import Job
 folder, bundle = Path(sys.argv[1]), tapwise.load(sys.argv[2])
-jobs = [Job(folder, bundle, (folder / "data").read_bytes(), loss="mse", batch_size=8, steps=4) for _ in range(2)]
+data = (folder / "data").read_bytes()
+jobs = [Job(folder, bundle, data, loss="mse", batch_size=8, steps=4) for _ in range(2)]
 one, four = (job.run(jax.devices()[:count]).weights for job, count in zip(jobs, (1, 4)))
 text = jobs[1].learner.prepare(jobs[1].plan.parts.training.batch(8)).as_text()
 gap = max(float(np.abs(one[name] - four[name]).max()) for name in one)

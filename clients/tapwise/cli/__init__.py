@@ -6,20 +6,29 @@ import sys
 
 import typer
 
-from tapwise.cli import bundles, compiling, jobs, models, running, services, tokens, training
+from tapwise.cli import bench, bundles, compiling, doctor, jobs, models, running, services, tokens, training
+
+_EPILOG = """Start with `tapwise demo`. Each command's --help has an example.
+
+Exit status: 0 done; 1 bad input, or refused; 2 bad usage; 3 an op or a target is unsupported or too small;
+4 the numbers differ from the source's; 5 the server is away or busy; 6 a job failed;
+7 the token will not do.
+"""
 
 app = typer.Typer(
     help="Export, compile, serve and train models with exact, fast resize and pad.",
     no_args_is_help=True,
-    add_completion=False,
+    epilog=_EPILOG,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for _command in (bundles.export, bundles.inspect, running.run):
     app.command()(_command)
 app.command("compile")(compiling.compile_bundle)
-for _other in (services.serve, services.worker, models.push, running.infer, training.train, bundles.demo):
+for _other in (services.serve, services.worker, models.push, running.infer, training.train):
     app.command()(_other)
+for _aid in (bench.bench, doctor.doctor, bundles.demo):
+    app.command()(_aid)
 app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(training.datasets, name="datasets")
@@ -38,4 +47,20 @@ def main() -> None:
         app(prog_name="tapwise")
     except (TapwiseError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(_status_of(error))
+
+
+def _status_of(error: Exception) -> int:
+    from tapwise import errors
+    from tapwise_export.errors import CompileError, VerificationError
+    from tapwise_lowering.errors import UnsupportedError
+
+    statuses = {
+        UnsupportedError: 3,
+        CompileError: 3,
+        VerificationError: 4,
+        errors.UnavailableError: 5,
+        errors.JobError: 6,
+        errors.AccessError: 7,
+    }
+    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 1)

@@ -129,15 +129,18 @@ def _from_onnx(
 
 
 def inspect(path: BundlePath, as_json: AsJson = False) -> None:
-    """Show a bundle's signature, guards and weights, and how closely each format was verified."""
+    """Show a bundle's signature, how closely each format was verified, and its resizes and pads.
+
+    Example: tapwise inspect unet
+    """
     from tapwise import library
     from tapwise.cli import report
 
-    report.show(library.load(path), as_json)
+    report.show(library.load(path), as_json, with_strategies=True)
 
 
 def demo() -> None:
-    """Export a small U-Net, serve it, call it over HTTP and compare the answer with PyTorch's."""
+    """Export a small U-Net, serve it, train it there, and compare each answer with PyTorch's."""
     from tapwise.demo.walkthrough import walk_through
 
     walk_through(typer.echo)

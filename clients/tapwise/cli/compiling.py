@@ -123,24 +123,28 @@ def _open(target: "Target", held: ExitStack) -> "Device":
 
 def _on_pool(remote: "Remote", source: str, wanted: Sequence["Target"], job: dict[str, Any]) -> list[Any]:
     from tapwise.cli.jobs import wait_for
+    from tapwise.jobs import Job
 
     named = [{"target_description": t.description} if t.description else {"target": t.name} for t in wanted]
     with _on_server(remote, source) as model:
-        jobs = [remote.submit({**job, "model": model, **target}) for target in named or [{}]]
-        return [report for each in jobs for report in wait_for(remote, each["id"])["result"]["executables"]]
+        jobs = [Job.submit(remote, {**job, "model": model, **target}) for target in named or [{}]]
+        return [report for each in jobs for report in wait_for(remote, each.id)["result"]["executables"]]
 
 
 @contextmanager
 def _on_server(remote: "Remote", source: str) -> Iterator[str]:
     """A version with this content. If the server has none, a passing one, which deploys nothing."""
-    from tapwise.remote import ACTIVE, RemoteError, route
+    from tapwise import transfers
+    from tapwise.errors import RemoteError
+    from tapwise.jobs import ACTIVE
+    from tapwise.remote import route
     from tapwise_export import archive, storage
 
     folder = Path(source).expanduser()
     if not (folder / archive.MANIFEST).is_file() and "/" not in source:
         yield source
         return
-    name = Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
+    name = storage.folder_name(folder)
     same = []
     with suppress(RemoteError, FileNotFoundError):  # the push says what is wrong, if anything is
         digest = storage.digest(folder / archive.MANIFEST)
@@ -150,7 +154,7 @@ def _on_server(remote: "Remote", source: str) -> Iterator[str]:
     if same:
         yield f"{name}@{same[-1]}"
         return
-    remote.push(folder, passing := f"trial-{uuid.uuid4().hex[:12]}", {"compile": False})
+    transfers.push(remote, folder, passing := f"trial-{uuid.uuid4().hex[:12]}", {"compile": False})
     try:
         yield passing
     finally:

@@ -12,23 +12,20 @@ from tapwise.cli.options import AsJson, Token, Url
 if TYPE_CHECKING:
     from tapwise.remote import Remote
 
-app = typer.Typer(help="List, follow, cancel and resume a server's jobs.")
+app = typer.Typer(help="List, follow, cancel and resume a server's jobs.\n\nExample: tapwise jobs follow ID")
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 
 
 def wait_for(remote: "Remote", job_id: str) -> Any:
     """The job, once it has succeeded. Why it waits, and what goes wrong on the way, go to standard error."""
-    from tapwise.remote import RemoteError, route
+    from tapwise.jobs import Job
 
+    job = Job.named(remote, job_id)
     with job_progress.shown(job_id) as show:
-        for event in remote.events(job_id):
+        for event in job.events():
             show(event)
-    job = remote.call("GET", route("jobs", job_id))
-    if job["state"] != "succeeded":
-        raise RemoteError(
-            f"job {job_id} failed: {job['error']}" if job["error"] else f"job {job_id} is {job['state']}"
-        )
-    return job
+    job.wait()
+    return job.data
 
 
 @app.callback(invoke_without_command=True)

@@ -1,6 +1,5 @@
 """`tapwise push` and `tapwise models`: a server's registry."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from json import dumps
@@ -11,9 +10,11 @@ import typer
 
 from tapwise.cli import options, tables
 from tapwise.cli.options import AsJson, Token, Url
-from tapwise.cli.stages import stages
+from tapwise.cli.stages import transfer
 
-app = typer.Typer(help="List, alias, download and delete a server's models.")
+app = typer.Typer(
+    help="List, alias, download and delete a server's models.\n\nExample: tapwise models show unet"
+)
 Reference = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="VERSION is a number or an alias.")]
 
 
@@ -48,11 +49,12 @@ def push(
 
     Example: tapwise push unet --shape x=1,3,512,512 --wait
     """
+    from tapwise import transfers
     from tapwise.cli.jobs import wait_for
     from tapwise.remote import route
     from tapwise_export import documents
 
-    remote, path = options.connect(context), Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+    remote, path = options.connect(context), path.expanduser()
     given: dict[str, Any] = {
         "shape": shapes,
         "target": target,
@@ -62,8 +64,8 @@ def push(
     }
     given |= {"widen": widen, "processing": processing and dumps(documents.read(processing), default=str)}
     params = {option: value for option, value in given.items() if value}
-    with stages("Uploading"):
-        version = remote.push(path, name or (path.stem if path.is_file() else path.name), params)
+    with transfer("Uploading") as progress:
+        version = transfers.push(remote, path, name, params, progress)
     if version.get("kind") == "export":
         if not wait:
             options.say(
@@ -108,11 +110,11 @@ def show(
     context: typer.Context, model: Reference, url: Url = None, token: Token = None, json: AsJson = False
 ) -> None:
     """A model's versions, or one of them."""
-    from tapwise.remote import route
+    from tapwise.remote import route, version_route
 
     remote = options.connect(context)
     if "@" in model:
-        _show(context, [remote.call("GET", _version_route(model))])
+        _show(context, [remote.call("GET", version_route(model))])
     else:
         _show(context, list(remote.items(route("models", model, "versions"))))
 
@@ -130,9 +132,9 @@ def alias(
 
     Example: tapwise models alias unet@3 production
     """
-    from tapwise.remote import route
+    from tapwise.remote import route, split
 
-    name, version = _split(model)
+    name, version = split(model)
     path = route("models", name, "aliases", alias)
     _show(context, [options.connect(context).call("PUT", path, json={"version": version})])
 
@@ -159,19 +161,11 @@ def download(
     json: AsJson = False,
 ) -> None:
     """Save a version as a bundle's folder."""
-    from tapwise_export import archive, storage
-    from tapwise_export.bundle import Bundle
+    from tapwise import transfers
 
-    storage.check_destination(output, force)
-    remote = options.connect(context)
-    version = remote.call("GET", _version_route(model))
+    with transfer("Downloading") as progress:
+        version = transfers.download(options.connect(context), model, output, force, progress)
     pinned = f"{version['name']}@{version['version']}"
-    with stages("Downloading"), storage.atomic_folder(output, force) as folder:
-        zipped = folder.with_name("download")
-        with remote.stream("GET", _version_route(pinned, "bundle")) as response, zipped.open("wb") as file:
-            file.writelines(response.iter_bytes())
-        archive.unzip(zipped, folder, version["size_bytes"])
-        Bundle(folder)  # checks every hash
     options.say(context, {**version, "path": str(output)}, f"Saved {pinned} as {output}")
 
 
@@ -187,13 +181,13 @@ def delete(
     json: AsJson = False,
 ) -> None:
     """Delete a version. `collect` then frees its files."""
-    from tapwise.remote import route
+    from tapwise.remote import route, version_route
     from tapwise_lowering.errors import InputError
 
     if everything == ("@" in model):
         raise InputError(f"expected NAME@VERSION for one version, or NAME --all for every one; got {model}")
     done = options.connect(context).call(
-        "DELETE", route("models", model) if everything else _version_route(model)
+        "DELETE", route("models", model) if everything else version_route(model)
     )
     options.say(
         context, done, "Deleted " + ", ".join(f"{done['name']}@{number}" for number in done["deleted"])
@@ -209,18 +203,6 @@ def collect(context: typer.Context, url: Url = None, token: Token = None, json: 
     options.say(
         context, freed, f"Removed {freed['files']} files of {tables.size(freed['size_bytes'])} in all"
     )
-
-
-def _split(reference: str) -> tuple[str, str]:
-    name, at, version = reference.partition("@")
-    return name, version if at else "latest"
-
-
-def _version_route(reference: str, *more: str) -> str:
-    from tapwise.remote import route
-
-    name, version = _split(reference)
-    return route("models", name, "versions", version, *more)
 
 
 def _show(context: typer.Context, versions: Sequence[Mapping[str, Any]]) -> None:

@@ -4,17 +4,23 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from tapwise_export.bundle import Bundle
 from tapwise_export.comparison import describe
+from tapwise_export.compiling import strategies
 from tapwise_export.storage import Arrays
 from tapwise_lowering.expressions import render
 
 
-def show(bundle: Bundle, as_json: bool, seconds: Mapping[str, float] | None = None) -> None:
+def show(
+    bundle: Bundle, as_json: bool, seconds: Mapping[str, float] | None = None, with_strategies: bool = False
+) -> None:
     """`seconds` has the time of each stage of the export that made the bundle."""
+    taps = strategies.on_every_platform(bundle) if with_strategies else []
     if as_json:
         extra = {
+            **({"resizes_and_pads": taps} if with_strategies else {}),
             "guards": [render(guard) for guard in bundle.graph.guards],
             "ops": Counter(n.op for n in bundle.graph.nodes),
             **({"seconds": {stage: round(time, 3) for stage, time in seconds.items()}} if seconds else {}),
@@ -22,6 +28,9 @@ def show(bundle: Bundle, as_json: bool, seconds: Mapping[str, float] | None = No
         print(json.dumps({"path": str(bundle.path), **bundle.manifest.to_json(), **extra}, indent=1))
     else:
         print("\n".join(_lines(bundle)))
+        if taps:
+            print("\nResizes and pads at the sample's shapes, and their strategies:")
+            print("\n".join(line for tap in taps for line in _tap_lines(tap)))
         if seconds:
             print(f"\nExported in {sum(seconds.values()):.1f} s:")
             print("\n".join(f"  {time:6.1f} s  {stage}" for stage, time in seconds.items()))
@@ -49,6 +58,12 @@ def _lines(bundle: Bundle) -> Iterator[str]:
     for direction, reason in {file.direction: file.concrete_because for file in manifest.stablehlo}.items():
         if reason:
             yield f"The {direction} StableHLO files take the sample's shapes only: {reason}"
+
+
+def _tap_lines(tap: Mapping[str, Any]) -> Iterator[str]:
+    place = f" in {tap['module']}" if tap["module"] else ""
+    yield f"  {tap['node']}{place}: {tap['shape']} → {tap['result']}"
+    yield from (f"    {platform:<5} {strategy}" for platform, strategy in tap["strategies"].items())
 
 
 def show_results(path: Path, results: Arrays, as_json: bool) -> None:

@@ -93,7 +93,10 @@ def worker(
         bool, typer.Option("--health", help="Only check that a worker of this host is alive.")
     ] = False,
 ) -> None:
-    """Run jobs for the servers that share this data folder, or this database and store."""
+    """Run jobs for the servers that share this data folder, or this database and store.
+
+    Example: tapwise worker --target tpu
+    """
     from tapwise_server import logs
     from tapwise_server.jobs.worker import Worker, check_health
     from tapwise_server.settings import Settings

@@ -11,7 +11,10 @@ from tapwise.cli.options import DEFAULT_DATA_DIR, AsJson, DataDir, Token
 if TYPE_CHECKING:
     from tapwise_server.store.tokens import Tokens
 
-app = typer.Typer(help="Create, list and revoke access tokens.", no_args_is_help=True)
+app = typer.Typer(
+    help="Create, list and revoke access tokens.\n\nExample: tapwise tokens create site --scope infer",
+    no_args_is_help=True,
+)
 Url = Annotated[
     str | None, typer.Option(envvar="TAPWISE_URL", help="A server to ask, in place of opening its database.")
 ]

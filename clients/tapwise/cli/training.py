@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tapwise.cli import jobs, options, tables
 from tapwise.cli.options import AsJson, Token, Url
-from tapwise.cli.stages import stages
+from tapwise.cli.stages import transfer
 
-datasets = typer.Typer(help="List, upload and delete a server's datasets.")
+if TYPE_CHECKING:
+    from tapwise.remote import Remote
+
+datasets = typer.Typer(
+    help="List, upload and delete a server's datasets.\n\nExample: tapwise datasets upload DIR"
+)
 
 
 def train(
@@ -26,11 +31,11 @@ def train(
     Example: tapwise train job.yaml --follow
     """
     from tapwise import job_files
+    from tapwise.jobs import Job
 
     remote, fields = options.connect(context), job_files.read(path)
-    with stages("Uploading") as progress:
-        fields = job_files.with_datasets(fields, path.expanduser().parent, remote, progress)
-    job = remote.submit(fields)
+    fields = job_files.with_datasets(fields, path.expanduser().parent, lambda p: _upload(remote, p)["id"])
+    job = Job.submit(remote, fields).data
     if follow:
         typer.echo(f"Job {job['id']} is queued. It goes on if this command is stopped.", err=True)
         job = jobs.wait_for(remote, job["id"])
@@ -60,11 +65,7 @@ def upload(
     json: AsJson = False,
 ) -> None:
     """Upload a dataset, unless the server has it."""
-    from tapwise import job_files
-
-    with stages("Uploading") as progress:
-        dataset = job_files.upload(path.expanduser(), options.connect(context), progress)
-    _show(context, [dataset])
+    _show(context, [_upload(options.connect(context), path.expanduser())])
 
 
 @datasets.command()
@@ -80,6 +81,13 @@ def delete(
 
     deleted = options.connect(context).call("DELETE", route("datasets", dataset))
     options.say(context, deleted, f"Deleted {deleted['id']}")
+
+
+def _upload(remote: "Remote", path: Path) -> Any:
+    from tapwise import transfers
+
+    with transfer(f"Uploading {path}") as progress:
+        return transfers.upload_dataset(remote, path, progress)
 
 
 def _show(context: typer.Context, found: Sequence[Mapping[str, Any]]) -> None:

@@ -20,6 +20,7 @@ _RULES = [
     for method, path, scope in (
         ("POST", r"/v2/models/.*/infer", "infer"),
         ("GET", r"/v2/health/(live|ready)|/docs|/docs/static/[^/]+|/openapi\.json", ANYONE),
+        ("GET", r"/|/console/[^/]+", ANYONE),
         ("POST", r"/v2/models/.*/backward", "train"),
         ("GET", r"/api/v1/models/[^/]+/versions/[^/]+/(weights|bundle)", "train"),
         ("GET", r"/v2(/.*)?|/metrics|/api/v1/models(/.*)?", ANY_TOKEN),

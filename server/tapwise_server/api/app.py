@@ -6,6 +6,7 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
+from tapwise_server import console
 from tapwise_server.api import datasets, errors, inference, jobs, openapi, operations, registry, uploads
 from tapwise_server.api.access import Access
 from tapwise_server.api.calls import Calls
@@ -33,6 +34,7 @@ def create_app(services: Services, models: Models, is_loopback: bool = True) -> 
     app.include_router(jobs.routes(services, models.shutdown.begun))
     app.include_router(datasets.routes(services))
     app.include_router(operations.routes(services, models.meters))
+    app.include_router(console.routes())
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     errors.install(app)
     calls, access = (

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tapwise_export.datatypes import datatype
 from tapwise_export.storage import Arrays
 from tapwise_lowering.dtypes import DType
 from tapwise_lowering.errors import InputError
@@ -119,7 +120,7 @@ def raw_request(graph: Graph, size: int) -> InferenceRequest:
     entry = {
         "name": spec.name,
         "shape": [side if isinstance(side, int) else free for side in spec.shape],
-        "datatype": tensors.datatype(spec.dtype),
+        "datatype": datatype(spec.dtype),
         "parameters": {"binary_data_size": size},
     }
     return validate(InferenceRequest, {"inputs": [entry], "parameters": {"binary_data_output": True}})
@@ -139,9 +140,9 @@ def inputs(
     found: dict[str, Tensor] = {}
     for entry in request.inputs:
         name, dtype, size = entry.name, dtypes[entry.name], entry.options.binary_data_size
-        if entry.datatype != tensors.datatype(dtype):
+        if entry.datatype != datatype(dtype):
             raise InputError(
-                f"input {name!r}: expected datatype {tensors.datatype(dtype)}, got {entry.datatype[:40]}"
+                f"input {name!r}: expected datatype {datatype(dtype)}, got {entry.datatype[:40]}"
             )
         # An empty tensor counts as if its zeros were ones, since NumPy cannot even describe a vast one.
         if (claimed := math.prod(filter(None, entry.shape)) * dtype.itemsize) > limit:
@@ -203,9 +204,9 @@ def encode(
 @lru_cache(maxsize=1024)
 def _head(name: str, dtype: DType, shape: tuple[int, ...]) -> str:
     """An output's JSON, still open."""
-    return _dumps({"name": name, "datatype": tensors.datatype(dtype), "shape": shape})[:-1]
+    return _dumps({"name": name, "datatype": datatype(dtype), "shape": shape})[:-1]
 
 
 def describe(spec: TensorSpec) -> dict[str, Any]:
     shape = [size if isinstance(size, int) else -1 for size in spec.shape]
-    return {"name": spec.name, "datatype": tensors.datatype(spec.dtype), "shape": shape}
+    return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": shape}

@@ -169,6 +169,18 @@ class PushedVersion(Version):
     jobs: list[str] = Field(description="Its compile jobs.")
 
 
+class VersionReport(_Exact):
+    engine: str
+    inputs: list[dict[str, str]]
+    outputs: list[dict[str, str]]
+    takes_files: bool
+    sample_source: str
+    formats: dict[str, dict[str, Any]] = Field(description="As in the bundle's manifest.")
+    executables: list[dict[str, Any]] = Field(
+        description="The reports of all that are compiled for its graph."
+    )
+
+
 class Deleted(_Exact):
     name: str
     deleted: list[int]

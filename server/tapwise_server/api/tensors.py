@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tapwise_export.datatypes import datatype
 from tapwise_export.errors import TooLargeError
 from tapwise_lowering.dtypes import DTYPES, DType, is_float
 from tapwise_lowering.errors import InputError
@@ -17,26 +17,6 @@ from tapwise_server.serving.payloads import Payload, Pieces, Tensor, as_array, b
 MAX_CLASSES = 1 << 20
 _AT_ONCE = 1 << 14
 """Values. Each conversion holds the interpreter's lock, which other requests need."""
-
-_DATATYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-    **{name: name.upper() for name, dtype in DTYPES.items() if dtype.kind in "iu"},
-}
-
-
-@cache
-def datatype(dtype: DType) -> str:
-    if dtype.hasobject:
-        return "BYTES"
-    if dtype.name not in _DATATYPES:
-        raise InputError(f"the Open Inference Protocol has no datatype for {dtype}")
-    return _DATATYPES[dtype.name]
-
-
-def dtype_of(name: str) -> DType:
-    return next(DTYPES[ours] for ours, theirs in _DATATYPES.items() if theirs == name)
 
 
 def from_bytes(name: str, data: Pieces, stated: int, dtype: DType, shape: Sequence[int]) -> Tensor:

@@ -1,6 +1,5 @@
 """Bundles that are named on the command line, on their way into the registry."""
 
-import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling import keys, shapes
 from tapwise_export.manifest import XLA
+from tapwise_export.storage import folder_name
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 from tapwise_server.jobs.board import fingerprint
@@ -29,7 +29,7 @@ def open_folders(paths: Sequence[Path], declared: Sequence[str]) -> list[Folder]
     """A shape is for every model, or with `NAME:` before it for one."""
     named: dict[str, Path] = {}
     for path in paths:
-        name = Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
+        name = folder_name(path)
         if name in named:
             raise InputError(f"{named[name]} and {path} would both be served as {name!r}")
         named[name] = path

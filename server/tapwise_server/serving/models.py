@@ -1,11 +1,12 @@
 """The versions that a server has loaded, and which of them a name means."""
 
 import asyncio
+import gc
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -121,7 +122,10 @@ class Models:
                 model, _, number = key.rpartition("@")
                 if model == name and (numbers is None or int(number) in numbers):
                     del self._loads[key]
-                    self._ready.pop(key, None)
+                    if self._ready.pop(key, None):
+                        # A refused request's traceback holds its model in a cycle, and an idle server
+                        # allocates too little ever to collect one.
+                        _soon(gc.collect)
 
     def close(self) -> None:
         self.shutdown.end()
@@ -170,7 +174,11 @@ def _release(files: ExitStack) -> None:
         files.close()
         allocator.give_back()
 
+    _soon(tidy)
+
+
+def _soon(work: Callable[[], object]) -> None:
     try:
-        threading.Timer(0.05, tidy).start()
+        threading.Timer(0.05, work).start()
     except RuntimeError:  # the interpreter is ending
-        files.close()
+        work()

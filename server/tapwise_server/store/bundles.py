@@ -60,7 +60,7 @@ class Bundles:
         check_name(name)
         try:
             bundle = Bundle(folder)
-            _check_contents(bundle)
+            check_contents(bundle)
         except BundleError as error:  # its paths mean nothing to whoever sent it
             raise BundleError(
                 str(error).replace(f"{folder}/", "").replace(str(folder), "the upload")
@@ -135,7 +135,7 @@ class Bundles:
         return json.loads(b"".join(self._store.files.backend.chunks(name)))
 
 
-def _check_contents(bundle: Bundle) -> None:
+def check_contents(bundle: Bundle) -> None:
     """Nothing in it may reach outside it, and every op needs a rule."""
     if bundle.manifest.engine != XLA:
         from tapwise_export.onnx_file.runner import check_files  # slow to import

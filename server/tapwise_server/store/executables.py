@@ -19,6 +19,13 @@ class Executables:
         row = self._store.database.row(executables.select().where(executables.c.key == key))
         return self._located(Report.from_json(row.report)) if row else None
 
+    def of_graph(self, graph: str) -> list[Report]:
+        rows = self._store.database.rows(executables.select().where(executables.c.graph == graph))
+        reports = [Report.from_json(row.report) for row in rows]
+        return sorted(
+            reports, key=lambda r: (r.target, [*r.shapes.values()], r.direction != "forward", r.key)
+        )
+
     def read(self, report: Report) -> bytes:
         try:
             return b"".join(self._store.files.backend.chunks(_name(report)))

@@ -1,0 +1,165 @@
+"""A training job beside its bare step and eager PyTorch: `python -m benchmarks.training`.
+
+Each contender has a process of its own, with the same allocator settings, and they take turns.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+import tapwise
+from benchmarks.processes import serving
+from tapwise_export.allocator import keep_freed_memory
+
+WIDTH, BATCH, SIZE, ROWS = 16, 8, 128, 64
+RECIPE: dict[str, Any] = {
+    "loss": "cross_entropy",
+    "optimizer": "adamw",
+    "batch_size": BATCH,
+    "shuffle": False,
+}
+
+
+class Run(NamedTuple):
+    steps_a_second: float
+    peak_bytes: int
+    first_loss: float
+
+
+def _model() -> Any:
+    import torch
+
+    from tapwise.demo.model import UNet
+
+    torch.manual_seed(0)
+    return UNet(WIDTH)
+
+
+def _timed(step: Callable[[], Any], steps: int) -> Run:
+    first, started = float(step()), time.perf_counter()
+    for _ in range(steps):
+        loss = step()
+    float(loss)
+    rate = steps / (time.perf_counter() - started)
+    # Not getrusage's peak, which a process inherits from its parent.
+    status = Path("/proc/self/status").read_text()
+    return Run(rate, _peak(status), first)
+
+
+def _peak(status: str) -> int:
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
+def _batch(folder: Path) -> dict[str, Any]:
+    with np.load(folder / "data.npz") as columns:
+        return {name: columns[name][:BATCH].copy() for name in columns}
+
+
+def eager(folder: Path, steps: int, channels_last: bool) -> Run:
+    import torch
+
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    model, (x, y) = _model().to(memory_format=layout), map(torch.from_numpy, _batch(folder).values())
+    optimizer, x = torch.optim.AdamW(model.parameters()), x.contiguous(memory_format=layout)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        loss: Any = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return _timed(step, steps)
+
+
+def bare(folder: Path, steps: int) -> Run:
+    """The job's compiled step on one batch, with no data, events or checkpoints."""
+    import jax
+
+    from tapwise_export.compiling import devices, executable
+    from tapwise_server.training import plan, spelling
+    from tapwise_server.training.data import contents
+    from tapwise_server.training.learner import Learner
+    from tapwise_server.training.recipe import Recipe
+    from tapwise_server.validation import validate
+
+    bundle, columns = tapwise.load(folder / "unet"), _batch(folder)
+    recipe = validate(Recipe, spelling.written_out({"model": "", "dataset": "", "steps": steps, **RECIPE}))
+    made = plan.make(recipe, plan.Subject.of(bundle), contents.of(folder / "data.npz", 10, 1 << 30))
+    compiler = partial(executable.compile_traced, device=devices.CPU, what="the step")
+    learner = Learner(made.step, jax.devices()[:1], compiler)
+    learner.load(bundle.weights)
+    likes = made.parts.training.batch(BATCH).items()
+    batch = {
+        name: array.astype(like.dtype) for (name, like), array in zip(likes, columns.values(), strict=True)
+    }
+    return _timed(lambda: np.asarray(learner.advance(batch, 1e-3, 1, 0, 0, True))[0], steps)
+
+
+def job(client: tapwise.Client, server: psutil.Process, dataset: str, steps: int) -> Run:
+    """From the event of its first step to that of its last, which follows a checkpoint."""
+    submitted, told, peak = client.train("unet@1", dataset, steps=steps + 1, **RECIPE), [], 0
+    for event in submitted.events():
+        if "losses" in event["progress"] and event["progress"]["step"] <= steps:
+            family = [each for each in server.children(recursive=True) if each.nice() > server.nice()]
+            peak = max([peak, *(_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family)])
+        told += [event] * ("losses" in event["progress"])
+    submitted.wait()
+    done = told[-1]["progress"]["step"] - told[0]["progress"]["step"]
+    return Run(done / (told[-1]["at"] - told[0]["at"]), peak, told[0]["progress"]["losses"][0])
+
+
+def _alone(function: Callable[..., Run], *arguments: Any) -> Run:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as process:
+        return process.submit(function, *arguments).result()
+
+
+def main() -> None:
+    from tapwise.demo.pictures import discs
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, steps, model = Path(name), options.steps, _model().eval()
+        x, y = discs(ROWS, SIZE)
+        np.savez(folder / "data.npz", x=x.numpy(), y=y.numpy())
+        tapwise.export(model, (x[:BATCH],), folder / "unet", formats=[])
+        with serving(folder, folder / "unet") as (server, url), tapwise.Client(url) as client:
+            for compiling in list(client.jobs()):
+                compiling.wait()
+            contenders = {
+                "A job": partial(job, client, server, client.upload_dataset(folder / "data.npz"), steps),
+                "Its bare step": partial(_alone, bare, folder, steps),
+                "Eager PyTorch": partial(_alone, eager, folder, steps, False),
+                "Eager PyTorch, channels-last": partial(_alone, eager, folder, steps, True),
+            }
+            rounds = [{name: run() for name, run in contenders.items()} for _ in range(options.rounds)]
+    losses = [run.first_loss for runs in rounds for run in runs.values()]
+    if np.ptp(losses) > 1e-4:
+        raise SystemExit(f"the first losses differ: {losses}")
+    print("| | Steps a second | Each round | Peak memory |\n|---|---|---|---|")
+    for name in contenders:
+        rates, peak = (
+            [runs[name].steps_a_second for runs in rounds],
+            max(runs[name].peak_bytes for runs in rounds),
+        )
+        each = ", ".join(f"{rate:.2f}" for rate in rates)
+        print(f"| {name} | {statistics.median(rates):.2f} | {each} | {peak / 2**20:.0f} MiB |")
+    overheads = [runs["Its bare step"].steps_a_second / runs["A job"].steps_a_second - 1 for runs in rounds]
+    print(f"The job's overhead: {statistics.median(overheads):.1%}")
+
+
+if __name__ == "__main__":
+    main()

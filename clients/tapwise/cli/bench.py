@@ -1,0 +1,52 @@
+"""`tapwise bench`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tapwise.cli import options, tables
+from tapwise.cli.stages import stages
+
+
+def bench(
+    path: options.BundlePath,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", metavar="SHAPE", help="As for `compile`. Default: the sample's."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each engine at each shape.")] = 2,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time a bundle on this machine's CPU, in XLA and in ONNX Runtime, and check that the two agree.
+
+    Example: tapwise bench unet --shape x=1,3,512,512
+    """
+    from tapwise import library
+    from tapwise_export import timing
+    from tapwise_export.comparison import describe
+    from tapwise_export.compiling.shapes import resolve
+
+    bundle, found = library.load(path), []
+    with stages("Timing") as show:
+        for sizes in resolve(bundle.graph, bundle.sample_sizes, shapes or []):
+            show(f"Timing {describe(sizes)}")
+            found += [(sizes, each) for each in timing.measure(bundle, sizes, seconds)]
+    if (onnx := bundle.manifest.formats["onnx"]).state != "verified":
+        typer.echo(f"ONNX Runtime is not timed. The ONNX file is {onnx.state}: {onnx.reason}", err=True)
+    if as_json:
+        return tables.print_json([{"sizes": sizes, **asdict(each)} for sizes, each in found])
+    rows = (
+        (
+            describe(sizes) or "fixed",
+            each.engine,
+            *(f"{time * 1e3:,.2f} ms" for time in (each.median_seconds, each.best_seconds)),
+            each.runs,
+            f"{each.first_seconds:.2f} s",
+            None if each.error is None else f"{each.error:.1e}",
+        )
+        for sizes, each in found
+    )
+    return tables.print_table(
+        ("SIZES", "ENGINE", "MEDIAN", "BEST", "RUNS", "FIRST RUN", "DIFFERENCE"), rows, ""
+    )

@@ -1,0 +1,28 @@
+"""`tapwise doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tapwise.cli import options, tables
+
+
+def doctor(
+    context: typer.Context,
+    data_dir: Annotated[Path, typer.Option(envvar="TAPWISE_DATA_DIR")] = options.DEFAULT_DATA_DIR,
+    url: options.Url = None,
+    token: options.Token = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Say which devices, compilers and services are found, and what to install for the rest.
+
+    Example: tapwise doctor --url http://127.0.0.1:8000
+    """
+    from tapwise import findings
+
+    found = [*findings.installed(), *findings.storage(data_dir), *findings.server(options.connect(context))]
+    if as_json:
+        return tables.print_json([each._asdict() for each in found])
+    rows = ((each.name, "yes" if each.found else "no", each.detail) for each in found)
+    return tables.print_table(("WHAT", "FOUND", "DETAIL"), rows, "")

@@ -1,0 +1,92 @@
+"""What an installation has and lacks. Looking opens no device, and creates nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tapwise.errors import RemoteError
+from tapwise.remote import Remote, route
+from tapwise_export.compiling import hardware
+from tapwise_export.errors import summary
+from tapwise_lowering.errors import TapwiseError
+
+_PACKAGES = {
+    "torch": ("PyTorch models", None),
+    "onnxruntime": ("ONNX files", None),
+    "transformers": ("hf: sources", "hf"),
+    "jax2onnx": ("ONNX from JAX", "jax2onnx"),
+}
+
+
+class Finding(NamedTuple):
+    name: str
+    found: bool
+    detail: str
+
+
+def _install(extra: str | None) -> str:
+    return f'Run `pip install ".{f"[{extra}]" if extra else ""}"` in Tapwise\'s folder.'
+
+
+def installed() -> Iterator[Finding]:
+    for package, (purpose, extra) in _PACKAGES.items():
+        version = hardware.version_of(package)
+        yield Finding(purpose, bool(version), f"{package} {version}" if version else _install(extra))
+    yield Finding("cpu compiler", True, hardware.require_compiler("cpu"))
+    yield Finding("cpu device", True, f"{os.cpu_count()} cores, {hardware.cpu_id()}")
+    for platform, extra in (("cuda", "cuda-compile"), ("tpu", "tpu")):
+        compiler, devices = hardware.compiler(platform), hardware.all_attached(platform)
+        yield Finding(f"{platform} compiler", bool(compiler), compiler or _install(extra))
+        detail = ", ".join(device.target.name for device in devices) or "Compiling for one needs none."
+        has_cudnn = any(hardware.version_of(f"nvidia-cudnn-cu{release}") for release in (12, 13))
+        if devices and platform == "cuda" and not has_cudnn:
+            detail += f". It needs CUDA's libraries, unless the system has them. {_install('cuda')}"
+        yield Finding(f"{platform} device", bool(devices), detail)
+
+
+def storage(data_dir: Path) -> Iterator[Finding]:
+    """What `serve` and `worker` would use."""
+    import sqlalchemy as sa
+
+    from tapwise_server.settings import Settings
+    from tapwise_server.store.backends import open_backend
+    from tapwise_server.store.database import Database, Outage
+
+    settings, later = Settings.read(data_dir=data_dir), "`tapwise serve` creates it."
+    try:
+        database = Database(settings.database_url, settings.data_dir)
+        if database.is_sqlite and not Path(str(database.url.database)).exists():
+            yield Finding("database", False, f"{database.url.database}: {later}")
+        else:
+            database.rows(sa.select(1))
+            database.engine.dispose()
+            yield Finding("database", True, str(database))
+    except (TapwiseError, *Outage) as error:
+        yield Finding("database", False, f"{summary(error, lines=1)}. Check TAPWISE_DATABASE_URL.")
+    if "://" not in (settings.store_url or ""):
+        folder = Path(settings.store_url or settings.data_dir / "store").expanduser()
+        yield Finding("store", folder.is_dir(), str(folder) if folder.is_dir() else f"{folder}: {later}")
+        return
+    try:
+        with suppress(FileNotFoundError):
+            open_backend(settings.store_url, settings.data_dir).size("doctor")
+        yield Finding("store", True, str(settings.store_url))
+    except TapwiseError as error:
+        yield Finding("store", False, str(error))
+
+
+def server(remote: Remote) -> Iterator[Finding]:
+    name = "server"
+    try:
+        about = remote.call("GET", "/v2")
+        yield Finding(name, True, f"{about.get('name')} {about.get('version')} at {remote.url}")
+        name = "workers"
+        workers = list(remote.items(route("workers")))
+        targets = ", ".join(sorted({target for worker in workers for target in worker["targets"]}))
+        yield Finding(
+            name, bool(workers), f"{len(workers)}, for {targets}" if workers else "Run `tapwise worker`."
+        )
+    except RemoteError as error:
+        yield Finding(name, False, str(error))

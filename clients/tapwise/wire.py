@@ -1,0 +1,42 @@
+"""Tensors to a server and back, as the inference protocol's binary data."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapwise.remote import Remote
+from tapwise_export.datatypes import DTYPES, datatype
+from tapwise_export.storage import Arrays
+from tapwise_lowering.errors import InputError
+
+_LENGTH = "Inference-Header-Content-Length"
+
+
+def call(
+    remote: Remote, path: str, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str] | None = None
+) -> Arrays:
+    entries, blobs = [], []
+    for name, given in inputs.items():
+        if given.dtype.hasobject:
+            raise InputError(f"input {name!r}: expected an array of numbers, got one of objects")
+        array = np.asarray(given, given.dtype.newbyteorder("=") if not given.dtype.isnative else None, "C")
+        entry = {"name": name, "shape": array.shape, "datatype": datatype(array.dtype)}
+        entries.append(entry | {"parameters": {"binary_data_size": array.nbytes}})
+        blobs.append(array.reshape(-1).view(np.uint8).data)
+    request = {"inputs": entries, "parameters": {"binary_data_output": True}}
+    head = json.dumps(request | ({"outputs": [{"name": n} for n in outputs]} if outputs else {})).encode()
+    with remote.stream(
+        "POST", path, b"".join([head, *blobs]), repeatable=True, headers={_LENGTH: str(len(head))}
+    ) as response:
+        body = response.read()
+    start, results = int(response.headers.get(_LENGTH, len(body))), {}
+    for entry in json.loads(body[:start])["outputs"]:
+        dtype, shape = DTYPES[entry["datatype"]], entry["shape"]
+        # A copy, so that it is aligned and writable.
+        results[entry["name"]] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape).copy()
+        start += entry["parameters"]["binary_data_size"]
+    return results

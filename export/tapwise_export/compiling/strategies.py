@@ -1,0 +1,25 @@
+"""A bundle's resizes and pads with the strategy that each platform gives them. It needs no compiler."""
+
+from typing import Any
+
+from tapwise_export.bundle import Bundle
+from tapwise_export.compiling.targets import PLATFORMS
+from tapwise_export.manifest import XLA
+from tapwise_export.program import Program
+from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.taps.survey import survey
+
+
+def on_every_platform(bundle: Bundle) -> list[dict[str, Any]]:
+    """Of the forward pass, at the sample's sizes."""
+    if bundle.manifest.engine != XLA:
+        return []
+    program = Program(bundle.graph, bundle.manifest.weights)
+    with full_width():
+        jaxpr = program.jitted().trace(*program.abstract_arguments(bundle.sample_sizes)).jaxpr.jaxpr
+        surveys = [survey(jaxpr, bundle.graph.nodes, platform) for platform in PLATFORMS]
+    return [
+        {name: getattr(choices[0], name) for name in ("node", "op", "module", "shape", "result")}
+        | {"strategies": {name: choice.strategy for name, choice in zip(PLATFORMS, choices, strict=True)}}
+        for choices in zip(*surveys, strict=True)
+    ]
