@@ -1,4 +1,4 @@
-"""Inverses, linear systems, determinants and Cholesky factors. Where PyTorch raises, these give NaN or inf."""
+"""Inverses, linear systems, determinants and Cholesky factors. Where PyTorch raises: NaN or inf."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +58,14 @@ def solve_triangular(
     if left:
         return kernels.solve_triangular(a, b, upper=upper, unit=unitriangular)
     return kernels.solve_triangular(a.mT, b.mT, upper=not upper, unit=unitriangular).mT
+
+
+@aten("triangular_solve")
+def triangular_solve(
+    b: Array, a: Array, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Array, Array]:
+    x = kernels.solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unit=unitriangular)
+    return x, jnp.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:]))
 
 
 @aten("cholesky")
