@@ -36,7 +36,7 @@ REFUSED = {
 }
 # Cases that miss their own tolerance → why. Each must still be within one rounding of the largest value.
 ROUNDED = {
-    r"logsoftmax_small_log_probability_.*_expanded(?!_ver29)": "the graph takes the log of a sum that has rounded to 1",
+    r"logsoftmax_small_log_probability_.*_expanded(?!_ver29)": "it takes the log of a sum rounded to 1",
     r"dft_inverse(_opset19)?$": "the expected values hold float32 noise where the exact result is 0",
     r"attention_4d_causal_fp16": "XLA keeps float32 between two float16 ops, where NumPy rounds",
 }

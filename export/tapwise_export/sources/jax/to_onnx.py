@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 import onnx_ir as ir
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 from tapwise_export.onnx_file.builder import Builder
@@ -63,7 +63,7 @@ def _traced(function: Callable[..., Any], specs: Sequence[Any]) -> Callable[...,
     """
     whole = jax.make_jaxpr(function)(*specs)
     needed, _ = partial_eval.dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)
-    return jaxpr_as_fun(ClosedJaxpr(needed, whole.consts))
+    return partial(jax.core.eval_jaxpr, needed, whole.consts)
 
 
 def _converted(function: Callable[..., Any], specs: Sequence[Any], wide: bool) -> ir.Model:
@@ -71,7 +71,7 @@ def _converted(function: Callable[..., Any], specs: Sequence[Any], wide: bool) -
     log, quiet = logging.getLogger("onnx_ir.serde"), logging.Filter("nothing")
     log.addFilter(quiet)  # or it warns of each value whose type jax2onnx left to be inferred
     try:
-        model = ir.from_proto(convert(function, specs, opset=OPSET, enable_double_precision=wide))
+        model: ir.Model = ir.from_proto(convert(function, specs, opset=OPSET, enable_double_precision=wide))
     finally:
         log.removeFilter(quiet)
     marks.expand(model)
