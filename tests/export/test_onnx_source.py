@@ -127,9 +127,11 @@ def test_a_training_job_follows_pytorch_through_a_branch_a_loop_and_a_scan(expor
 
 
 def test_a_wrong_rule_or_gradient_fails_the_export(export, monkeypatch):
-    model = parsed("(float[4] x) => (float[4] y) { y = Relu(x) }")
+    model = parsed("(float[4] x) => (float[4] y) { a = Neg(x) [middle] b = Relu(a) y = Tanh(b) }")
     monkeypatch.setitem(RULES, "onnx.Relu", Rule(abs, random=False))
-    with pytest.raises(VerificationError, match="XLA differs from the source in 'y'"):
+    with pytest.raises(
+        VerificationError, match=r"(?s)XLA differs .* is Relu node 'middle': on ONNX Runtime's own"
+    ):
         export(model)
     detached = Rule(lambda x: elementwise.lax.stop_gradient(elementwise.relu(x)), random=False)
     monkeypatch.setitem(RULES, "onnx.Relu", detached)

@@ -15,6 +15,7 @@ from tapwise_export.sources.onnx.importer import MAX_EMBEDDED, Imported, import_
 from tapwise_export.sources.onnx.sample import by_name, sample_of
 from tapwise_export.sources.onnx.source import OnnxSource
 from tapwise_export.storage import Arrays
+from tapwise_export.verification import located
 from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_lowering.signature import Shapes, check_names
 
@@ -84,15 +85,16 @@ def export_onnx(
     _check_deciding(imported, sample, given)
     asked = {axis for axes in (dynamic or {}).values() for axis in axes.values()} | set(limits or ())
     source = OnnxSource(model, unchanged, imported, sample, specs, asked)
-    return pipeline.export(
-        source,
-        path,
-        formats=formats,
-        write_onnx=source.write_onnx,
-        check_backward=slopes.check_backward,
-        fixed_inputs=source.fixed,
-        **common,
-    )
+    with located(lambda: source.first_difference(tolerance)):
+        return pipeline.export(
+            source,
+            path,
+            formats=formats,
+            write_onnx=source.write_onnx,
+            check_backward=slopes.check_backward,
+            fixed_inputs=source.fixed,
+            **common,
+        )
 
 
 def noise_for(file: Path, shapes: Shapes, widen: bool) -> Arrays:

@@ -40,6 +40,8 @@ class Imported:
     """What the nodes call each weight → its name."""
     deciding: dict[str, Node]
     """The inputs whose values decide a shape → a node whose shape that is."""
+    names: dict[str, str]
+    """A node → what the file's main graph calls its value."""
 
     def graph(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], fixed: Arrays) -> Graph:
         """`fixed` holds the values of the deciding inputs, and `inputs` describes the others."""
@@ -92,7 +94,8 @@ def import_model(model: onnx.ModelProto) -> Imported:
             stored_name = name or f"constant:{value}"
             weights[stored_name], weight_values[value] = array, stored_name
     deciding = {name: needed[ref.name] for name, ref in inputs.items() if ref.name in needed}
-    return Imported((*constants, *marked), inputs, outputs, weights, weight_values, deciding)
+    names = {scope[name].name: name for node in model.graph.node for name in node.output if name in scope}
+    return Imported((*constants, *marked), inputs, outputs, weights, weight_values, deciding, names)
 
 
 class _Importer:

@@ -15,9 +15,11 @@ from tapwise_export.onnx_file.runtime import VERSIONS, Reference
 from tapwise_export.onnx_file.weights import save
 from tapwise_export.probes import Probe
 from tapwise_export.sources import Capture
+from tapwise_export.sources.onnx import locating
 from tapwise_export.sources.onnx.importer import Imported
 from tapwise_export.sources.onnx.roles import roles_of
 from tapwise_export.sources.onnx.shapes import with_shapes
+from tapwise_export.sources.onnx.statics import ADVICE
 from tapwise_export.storage import Arrays
 from tapwise_export.verification import Verifier
 from tapwise_lowering.dtypes import FLOAT32
@@ -60,11 +62,21 @@ class OnnxSource:
 
     @cached_property
     def _reference(self) -> Reference:
-        if self._file is not None:
-            return Reference(self._file)
-        with tempfile.TemporaryDirectory() as folder:
-            save(ir.from_proto(self._model), Path(folder) / "model.onnx")
-            return Reference(Path(folder) / "model.onnx")
+        return _loaded(ir.from_proto(self._model)) if self._file is None else Reference(self._file)
+
+    def first_difference(self, tolerance: float | None) -> str:
+        """On the sample. Nothing, if every node agrees there."""
+
+        def reference(names: Sequence[str]) -> Arrays:
+            model = ir.from_proto(self._model)
+            values = {value.name: value for node in model.graph for value in node.outputs}
+            model.graph.outputs.extend(values[name] for name in names if not values[name].is_graph_output())
+            return _loaded(model).run(self.sample | self.fixed)
+
+        found = locating.first_difference(
+            self._capture, self.sample, self._imported.names, reference, tolerance
+        )
+        return found and f"{found} {ADVICE}"
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._reference.run(inputs | self.fixed)
@@ -98,3 +110,9 @@ class OnnxSource:
 
     def in_float64(self, nudges: Arrays | None = None) -> NoReturn:
         raise ExportError("ONNX Runtime lacks most float64 kernels")
+
+
+def _loaded(model: ir.Model) -> Reference:
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, Path(folder) / "model.onnx")
+        return Reference(Path(folder) / "model.onnx")
