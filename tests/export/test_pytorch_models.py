@@ -196,6 +196,15 @@ def test_a_pt2_file_keeps_its_recurrent_layer_whole(export, tmp_path):
     assert "GRU" in onnx_ops(bundle)
 
 
+def test_an_output_that_is_named_as_an_input(export, tmp_path):
+    conv, x = nn.Conv3d(1, 2, 2, bias=False), noise(1, 1, 3, 3, 3)
+    bundle, expected = export(Many({"x": conv}), x, formats=["onnx"]), in_torch(conv, x)
+    assert_matches(bundle.run({"x": x})["x"], expected)
+    assert_matches(run_onnx(bundle, {"x": x})["x"], expected)
+    imported = tapwise.export(bundle.path / "model.onnx", None, tmp_path / "imported", formats=["onnx"])
+    assert_matches(run_onnx(imported, {"x": x})["output.x"], expected)
+
+
 def test_no_gradient_passes_through_no_grad(export):
     def normalised(x):
         with torch.no_grad():

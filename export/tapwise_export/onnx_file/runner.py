@@ -35,7 +35,7 @@ class OnnxRuntimeRunner:
         check_files(folder, listed)
         self.graph = graph
         try:
-            self._session = Session(folder / ONNX)
+            self._session = Session(folder / ONNX, as_named_in_file=True)
         except Exception as error:  # its errors share no base class
             raise BundleError(f"ONNX Runtime cannot load {folder / ONNX}: {summary(error)}") from None
 

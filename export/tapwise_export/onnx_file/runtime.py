@@ -1,6 +1,7 @@
 """Runs an ONNX file in ONNX Runtime, with NumPy arrays of every dtype."""
 
 import ctypes
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from tapwise_export.storage import Arrays
 
 MissingKernel = ort.capi.onnxruntime_pybind11_state.NotImplemented
 VERSIONS = {"onnxruntime": str(ort.__version__)}
+RENAMED = "tapwise.renamed_outputs"
+"""In a file's metadata: its names → the bundle's, for the outputs that the model names as it does an input."""
 
 
 class Session:
-    def __init__(self, path: Path, optimized: bool = True) -> None:
+    def __init__(self, path: Path, optimized: bool = True, as_named_in_file: bool = False) -> None:
         options = ort.SessionOptions()
         options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's name
         if not optimized:
@@ -25,12 +28,14 @@ class Session:
         options.log_severity_level = 4  # a failure is raised, so it need not be printed too
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        metadata = {} if as_named_in_file else self._session.get_modelmeta().custom_metadata_map
+        self._renamed = json.loads(metadata.get(RENAMED, "{}"))
 
     def run(self, inputs: Arrays) -> Arrays:
         names = [output.name for output in self._session.get_outputs()]
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         values = self._session.run_with_ort_values(names, {name: _to_ort(a) for name, a in arrays.items()})
-        return dict(zip(names, map(_to_numpy, values), strict=True))
+        return {self._renamed.get(name, name): _to_numpy(value) for name, value in zip(names, values, strict=True)}
 
 
 class Reference:
@@ -38,7 +43,7 @@ class Reference:
 
     def __init__(self, path: Path, optimized: bool = False) -> None:
         try:
-            self._session = Session(path, optimized)
+            self._session = Session(path, optimized, as_named_in_file=True)
         except Exception as error:  # its errors share no base class
             problem = summary(error).replace(str(path), path.name)
             advice = " If the model is in half precision, try --widen (widen=True)." * isinstance(

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from tapwise_export.bundle import Bundle
 from tapwise_export.errors import BundleError
 from tapwise_export.manifest import ONNX
+from tapwise_export.onnx_file.runtime import RENAMED
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 
@@ -18,7 +19,10 @@ EXTERNAL_ABOVE = 1 << 30
 """Bytes of weights past which they go into a file beside the model. Protobuf ends at 2 GiB."""
 
 
-def save(model: ir.Model, path: Path) -> None:
+def save(model: ir.Model, path: Path, renamed: str | None = None) -> None:
+    """`renamed` is the file's `RENAMED`. One that it was read with is about another bundle."""
+    model.metadata_props.pop(RENAMED, None)
+    model.metadata_props.update({RENAMED: renamed} if renamed else {})
     size = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None)
     ir.save(
         model, path, format="protobuf", external_data=f"{path.name}.data" if size > EXTERNAL_ABOVE else None
@@ -47,4 +51,4 @@ def write_with_weights(bundle: Bundle, weights: Mapping[str, Any], path: str | P
     for initializer, name in bundle.manifest.onnx_initializers.items():
         if name in arrays:
             model.graph.initializers[initializer].const_value = ir.tensor(arrays[name], name=initializer)
-    save(model, Path(path))
+    save(model, Path(path), model.metadata_props.get(RENAMED))

@@ -1,7 +1,9 @@
 """Finishes a draft, writes it, and compares ONNX Runtime's results with the source's."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -65,6 +67,12 @@ def finish(draft: Draft, graph: Graph) -> tuple[ir.Model, dict[str, str]]:
     return model, {str(value.name): name for value, name in stored.items()}
 
 
+def _renamed(graph: Graph) -> dict[str, str]:
+    """ONNX gives a name to one value, and diffusers calls both its input and its output `sample`."""
+    inputs = {spec.name for spec in graph.inputs}
+    return {f"output.{spec.name}": spec.name for spec in graph.outputs if spec.name in inputs}
+
+
 def _name_values(model: ir.Model, graph: Graph, stored: dict[ir.Value, str]) -> None:
     """Give the inputs, outputs, weights and dynamic axes the names that they have in the bundle."""
     onnx_graph = model.graph
@@ -77,12 +85,10 @@ def _name_values(model: ir.Model, graph: Graph, stored: dict[ir.Value, str]) -> 
         value.name = f"value:{number}"
         if value.shape is not None and not value.shape.is_static():
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
-    taken = {spec.name for spec in (*graph.inputs, *graph.outputs)}
-    if len(taken) < len(graph.inputs) + len(graph.outputs):
-        raise ExportError("an input and an output have the same name, which ONNX does not allow.")
-    for value, spec in zip(
-        [*onnx_graph.inputs, *onnx_graph.outputs], [*graph.inputs, *graph.outputs], strict=True
-    ):
+    own_names = {name: in_file for in_file, name in _renamed(graph).items()}
+    specs = [*graph.inputs, *(replace(s, name=own_names.get(s.name, s.name)) for s in graph.outputs)]
+    taken = {spec.name for spec in specs}
+    for value, spec in zip([*onnx_graph.inputs, *onnx_graph.outputs], specs, strict=True):
         value.name, value.dtype = spec.name, ir.DataType.from_numpy(spec.dtype)
         value.shape = ir.Shape([size if isinstance(size, int) else render(size) for size in spec.shape])
     for number, value in enumerate(stored):
@@ -113,13 +119,14 @@ def _locate(verifier: Verifier, path: Path, probe: Probe) -> str:
 
 
 def _write_verified(model: ir.Model, verifier: Verifier, admitted: Sequence[Probe], path: Path) -> Status:
-    matches = []
+    matches, renamed = [], _renamed(verifier.capture.graph)
+    note = json.dumps(renamed) if renamed else None
     if admitted:  # the file admits only the sizes at which it was verified itself
-        save(model, path)
+        save(model, path, note)
         with suppress(runtime.MissingKernel):
             matches = verifier.matching(_NAME, _form(path), admitted)
     add_guards(model, verifier.capture.graph, verifier.guards_admitting([probe for probe, _ in matches]))
-    save(model, path)
+    save(model, path, note)
     onnx.checker.check_model(path)
     try:
         checks = verifier.check(_NAME, _form(path), verifier.required, partial(_locate, verifier, path))

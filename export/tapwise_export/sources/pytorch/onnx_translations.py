@@ -85,8 +85,21 @@ def _embedding_bag(*args: Any) -> tuple[Any, ...]:
     return op.Slice(pooled, _ints(0), count, _ints(0)), *(op.Identity(offsets) for _ in range(3))
 
 
+def _conv3d(*args: Any) -> Any:
+    """The exporter makes up a bias of the wrong shape where there is none."""
+    defaults: list[Any] = [None, None, None, [1], [0], [1], 1]
+    x, weight, bias, *geometry, groups = [*args, *defaults[len(args) :]]
+    strides, pads, dilations = ([*values] * (3 // len(values)) for values in geometry)
+    batched = len(x.shape) == 5
+    y = op.Conv(
+        x if batched else op.Unsqueeze(x, [0]), weight, bias, strides=strides, pads=pads * 2, dilations=dilations, group=groups
+    )
+    return y if batched else op.Squeeze(y, [0])
+
+
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "tapwise.recurrent.default": _recurrent,
+    "aten.conv3d.default": _conv3d,
     "aten.embedding_bag.default": _embedding_bag,
     "aten.embedding_bag.padding_idx": _embedding_bag,
 }
