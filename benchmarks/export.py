@@ -32,7 +32,7 @@ def _peak_mb() -> float:
 
 def _row(name: str, folder: Path) -> dict[str, Any]:
     """In CPU seconds, which other load on the machine changes less than it does the clock's."""
-    model, kwargs, dynamic, _ = _case(name)
+    model, kwargs, dynamic, _ = case = _case(name)
     started = time.process_time()
     bundle = tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic)
     seconds = time.process_time() - started
@@ -42,6 +42,7 @@ def _row(name: str, folder: Path) -> dict[str, Any]:
         started = time.process_time()
         bundle.run(bundle.sample_inputs)
         calls.append(time.process_time() - started)
+    import_module("tests.real_models").assert_exported(case, bundle)
     statuses = bundle.manifest.formats
     return {
         "export": seconds,

@@ -166,8 +166,8 @@ def _as_function(name):
         # Copies, for the ops that write to an argument.
         args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         result = op(*args, **kwargs)
-        # Its other results serve only PyTorch's own backward pass.
-        return result[0] if packet == "_embedding_bag" else result
+        # Their other results serve only PyTorch's own backward pass.
+        return result[0] if packet in ("_embedding_bag", "_native_batch_norm_legit_no_training") else result
 
     return call
 

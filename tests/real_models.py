@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from tapwise_export.sources.pytorch import hub_inputs
 from tapwise_export.sources.pytorch.loading import load_model
-from tests.support import Call
+from tests.support import Call, assert_matches, run_onnx, to_numpy
 
 BATCH = {0: "batch"}
 PICTURES = {0: "batch", 2: "height", 3: "width"}
@@ -18,6 +20,20 @@ class Case(NamedTuple):
     dynamic: dict
     other_shape: tuple
     """Of the inputs, for a test to try a shape that export did not."""
+
+
+def assert_exported(case, bundle):
+    """Every form is verified, and XLA and the ONNX file equal the model at the other shape."""
+    for form in ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward"):
+        assert bundle.manifest.formats[form].state == "verified", bundle.manifest.formats[form]
+    inputs = {name: np.resize(x.ravel()[::-1], case.other_shape) for name, x in bundle.sample_inputs.items()}
+    with torch.no_grad():
+        result = case.model.eval()(**(case.kwargs | {name: torch.tensor(x) for name, x in inputs.items()}))
+    expected = [to_numpy(y) for y in pytree.tree_leaves(result)]
+    for outputs in (bundle.run(inputs), run_onnx(bundle, inputs)):
+        for actual, wanted in zip(outputs.values(), expected, strict=True):
+            scale = min(1, np.abs(wanted).max())  # small outputs are held to their own size
+            assert_matches(actual / scale, wanted / scale, 1e-4)
 
 
 def resnet50():

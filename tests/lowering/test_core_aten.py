@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tapwise
 from tests import core_aten, family, op_sweep
 
 
@@ -18,10 +19,32 @@ def test_forward_and_gradient(count):
     assert {name: outcome for name, outcome in outcomes.items() if not outcome.passed} == {}
 
 
-@family.slow
-@pytest.mark.parametrize("part", range(6))
-def test_onnx_files(export, part):
-    calls = dict([*core_aten.calls().items()][part::6])
+NO_ONNX = {
+    "avg_pool2d_backward.default": "avg_pool2d_backward.*--formats",
+    "convolution_backward.default": "convolution_backward.*--formats",
+    "_fft_c2r.default": "no complex tensors.*--formats",
+    "_native_batch_norm_legit.default": "ONNX Runtime differs",  # the exporter writes its eval mode
+}
+
+
+def to_onnx(export, calls):
     batch = op_sweep.Batch(op_sweep.samples_of(calls))
-    bundle = export(batch, torch.ones(1), batch.tensors(), formats=["onnx"])
-    assert bundle.manifest.formats["onnx"].state == "verified"
+    return export(batch, torch.ones(1), batch.tensors(), formats=["onnx"])
+
+
+@family.slow
+@pytest.mark.parametrize("part", range(4))
+def test_onnx_files(export, part):
+    calls = [
+        (name, call)
+        for name, call in core_aten.calls().items()
+        if name not in NO_ONNX and not name.startswith(op_sweep.UNINITIALISED)
+    ]
+    assert to_onnx(export, dict(calls[part::4])).manifest.formats["onnx"].state == "verified"
+
+
+@family.slow
+@pytest.mark.parametrize("name", NO_ONNX)
+def test_an_op_with_no_onnx_form_is_refused(export, name):
+    with pytest.raises(tapwise.ExportError, match=f"(?s){NO_ONNX[name]}"):
+        to_onnx(export, {name: core_aten.calls()[name]})

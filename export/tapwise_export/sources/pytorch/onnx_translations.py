@@ -97,8 +97,34 @@ def _conv3d(*args: Any) -> Any:
     return y if batched else op.Squeeze(y, [0])
 
 
+def _lengths(differences: Any, order: float) -> Any:
+    """The norm of the last axis."""
+    axis, sizes = _ints(-1), op.Abs(differences)
+    if order == 2:
+        return op.ReduceL2(differences, axis, keepdims=0)
+    if order == np.inf:
+        return op.ReduceMax(sizes, axis, keepdims=0)
+    if order == 0:
+        return op.ReduceSum(op.Sign(sizes), axis, keepdims=0)
+    sums = op.ReduceSum(op.Pow(sizes, op.CastLike(float(order), sizes)), axis, keepdims=0)
+    return op.Pow(sums, op.CastLike(1 / order, sums))
+
+
+def _cdist(*args: Any) -> Any:
+    a, b, order, *_ = args
+    return _lengths(op.Sub(op.Unsqueeze(a, [-2]), op.Unsqueeze(b, [-3])), order)
+
+
+def _pdist(*args: Any) -> Any:
+    x, order = [*args, 2][:2]
+    first, second = (op.Gather(x, _ints(*rows)) for rows in np.triu_indices(int(x.shape[0]), 1))
+    return _lengths(op.Sub(first, second), order)
+
+
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "tapwise.recurrent.default": _recurrent,
+    "aten._cdist_forward.default": _cdist,
+    "aten._pdist_forward.default": _pdist,
     "aten.conv3d.default": _conv3d,
     "aten.embedding_bag.default": _embedding_bag,
     "aten.embedding_bag.padding_idx": _embedding_bag,
