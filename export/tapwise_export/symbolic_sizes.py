@@ -45,9 +45,16 @@ def symbolic_sizes(graph: Graph, sample: Mapping[str, int]) -> dict[str, Any]:
     return sizes_under([*floors, *(f"{margin} >= 0" for margin in margins if not below(-1, margin))])
 
 
+def _distance(a: Any, b: Any) -> Any:
+    """0 where they are equal, and above 0 elsewhere. JAX takes exponential time over nested maxima."""
+    return a - b if below(b, a + 1) else b - a if below(a, b + 1) else (a - b) * (a - b)
+
+
 def _margin(guard: Expr, sizes: Mapping[str, Any]) -> Any:
     """A size that is at least 0 exactly where the guard holds."""
     match guard:
+        case ("and", *parts) if all(isinstance(part, tuple) and part[0] == "eq" for part in parts):
+            return sum(_margin(part, sizes) for part in parts)  # none is above 0
         case ("and" | "or" as op, *parts):
             return reduce(
                 jax.core.min_dim if op == "and" else jax.core.max_dim, [_margin(p, sizes) for p in parts]
@@ -58,7 +65,7 @@ def _margin(guard: Expr, sizes: Mapping[str, Any]) -> Any:
             a, b = evaluate(left, sizes), evaluate(right, sizes)
             if all(isinstance(side, int) or is_symbolic(side) for side in (a, b)):
                 if op in ("eq", "ne"):
-                    distance = jax.core.max_dim(a - b, b - a)
+                    distance = _distance(a, b)
                     return -distance if op == "eq" else distance - 1
                 return (a - b if op in ("ge", "gt") else b - a) - int(op in ("gt", "lt"))
     raise NotSymbolicError("a guard of the model is not a comparison of whole sizes")

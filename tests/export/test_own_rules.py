@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,6 +12,9 @@ import torch
 from onnxscript import opset18
 
 import tapwise
+from tapwise_export.compiling.keys import executable_key
+from tapwise_export.compiling.targets import named
+from tapwise_export.program import Program
 from tapwise_lowering.interpreter import check_supported
 from tapwise_lowering.rules import RULES, plugins
 from tests.support import Call, assert_matches, in_torch, noise
@@ -84,7 +88,8 @@ def test_a_rule_gives_an_op_every_format_and_a_gradient(export):
 def test_another_process_has_the_rule_only_from_a_plug_in(export, tmp_path, monkeypatch):
     tapwise.register_rule("tapwise_tests::swish")(in_jax)
     bundle, x = export(Call(swish), noise(3), formats=[]), noise(3, seed=1)
-    own = plugins.fingerprints(bundle.graph.nodes)
+    key = partial(executable_key, Program(bundle.graph, {}), {}, named("cpu"))
+    own = key()
     forget()
     with pytest.raises(tapwise.UnsupportedError, match="installed plug-in"):
         check_supported(bundle.graph.nodes)  # as the server does with an upload
@@ -97,7 +102,7 @@ def test_another_process_has_the_rule_only_from_a_plug_in(export, tmp_path, monk
     )
     assert_matches(np.load(tmp_path / "y.npz")["output"], in_torch(swish, x))
     monkeypatch.syspath_prepend(tmp_path)
-    assert plugins.fingerprints(bundle.graph.nodes)[NAME] != own[NAME]
+    assert key() != own  # so an executable made with the other rule is not reused
 
 
 def test_a_broken_plug_in_is_named(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from tapwise_export.compiling import hardware
 from tapwise_export.compiling.targets import Target
 from tapwise_export.program import Program
 from tapwise_lowering.graph import Graph
+from tapwise_lowering.rules import plugins
 
 
 def _hash(data: Any) -> str:
@@ -51,6 +52,7 @@ def executable_key(program: Program, sizes: Mapping[str, int], target: Target) -
     return _hash(
         {
             "graph": graph_key(program.graph),
+            "added rules": plugins.fingerprints(program.graph.nodes),
             "arguments": [spec.to_json() for spec in program.arguments],
             "results": program.results,
             "sizes": dict(sizes),
