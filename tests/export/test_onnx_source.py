@@ -212,6 +212,9 @@ def test_an_old_file_and_a_half_precision_one(export):
     half = parsed("(float16[1, 3] x) => (float16[1, 40] y) { c = Cast<to = 10>(x) y = MatMul(c, w) }", w=w)
     assert signature(export(half, **ONLY_ONNX)) == ["float16[1, 3]", "float16[1, 40]"]
     assert_matches(export(half, widen=True, **ONLY_ONNX).run({"x": noise(1, 3)})["y"], noise(1, 3) @ w)
+    text = "(float[1, 3] x) => (float[1, 40] y) { c = Cast<to = 10>(x) p = MatMul(c, w) s = Sin(p) y = Cast<to = 1>(s) }"
+    with pytest.raises(VerificationError, match="--widen"):
+        export(parsed(text, w=w * 99), **ONLY_ONNX)
 
 
 def test_the_oldest_and_the_newest_opsets(export):
@@ -221,11 +224,13 @@ def test_the_oldest_and_the_newest_opsets(export):
     }"""
     x, w, b, newest = noise(1, 2, 2), noise(4, 3), noise(3), onnx.defs.onnx_opset_version()
     assert_matches(export(parsed(text, 3, w=w, b=b), **ONLY_ONNX).run({"x": x})["y"], x.reshape(1, 4) @ w + b)
+    gemm = parsed("(float[1, 4] x) => (float[1, 3] y) { y = Gemm(x, w, b) }", newest, w=w, b=b)
+    assert_matches(export(gemm, **ONLY_ONNX).run({"x": noise(1, 4)})["y"], noise(1, 4) @ w + b)
     relu = "(float[3] x) => (float[3] y) { y = Relu(x) }"
     written = export(parsed(relu, newest), **ONLY_ONNX).path / "model.onnx"
     assert_matches(in_onnx_runtime(written, {"x": b})[0], np.maximum(b, 0))
-    with pytest.raises(UnsupportedError, match="Relu node 'y' has the form of opset 14"):
-        rewriting.at_most(parsed(relu, 18), 13)
+    with pytest.raises(UnsupportedError, match="Mish node 'y' has the form of opset 18"):
+        rewriting.at_most(parsed(relu.replace("Relu", "Mish"), 18), 17)
     for read in (export, tapwise.onnx_backend.prepare):
         with pytest.raises(UnsupportedError, match=f"has opset {newest + 1}, and the installed onnx"):
             read(parsed(relu, newest + 1))

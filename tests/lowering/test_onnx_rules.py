@@ -4,10 +4,13 @@ import itertools
 
 import jax
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tapwise import InputError, UnsupportedError, onnx_backend
+from tapwise_export.sources.onnx.rewriting import OLDEST_OPSET
+from tapwise_lowering.rules.onnx.registry import OPS, name_at
 from tapwise_lowering.taps.algebra import NUMPY
 from tapwise_lowering.taps.onnx_maps import COORDINATES, CROP, ROUNDINGS, OnnxFiltered, OnnxNearest, Wrap
 from tapwise_lowering.taps.table import from_taps, table_of
@@ -237,6 +240,32 @@ def test_slices_and_integer_arithmetic_are_the_same_at_compile_time():
         calls = [("Slice", [x, i64([a]), i64([b]), i64([0]), i64([step])], {}) for a, b, step in bounds]
         calls += [("Div", [x, i64(-2)], {}), ("Mod", [x, i64(-3)], {}), ("Cast", [x], {"to": 6})]
         agree(calls, x=values)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "ReduceLogSumExp"])
+def test_a_huge_product_does_not_overflow_an_exponential(op):
+    model = parsed(
+        f"(float[8, 9, 13, 13] x) => (float[?, ?] y) {{ m = GlobalAveragePool(x) f = Flatten(m) y = {op}(f) }}"
+    )
+    inputs = {"x": f32(1e13) * noise(8, 9, 13, 13)}
+    assert error(onnx_backend.run_model(model, inputs)[0], in_onnx_runtime(model, inputs)[0]) <= 1e-5
+
+
+def test_each_rule_takes_its_op_in_every_opset():
+    checked = 0
+    for schema in onnx.defs.get_all_schemas_with_history():
+        if schema.domain or schema.name in ("Constant", "Optional"):  # the importer reads their attributes
+            continue
+        opset = max(schema.since_version, OLDEST_OPSET)
+        op = OPS.get(name_at(schema.name, opset))
+        if op and onnx.defs.get_schema(schema.name, opset).since_version == schema.since_version:
+            op.signature.bind(
+                *schema.inputs,
+                **schema.attributes,
+                **{"outputs": 1} if "outputs" in op.signature.parameters else {},
+            )
+            checked += 1
+    assert checked > 400
 
 
 LOOP = """(float[3] x, int64 limit) => (float[3] y) <bool go = {1}> {

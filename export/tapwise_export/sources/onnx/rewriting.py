@@ -1,6 +1,7 @@
 """Changes to a whole model before it is imported: a newer opset, wider floats, nodes in order."""
 
 import copy
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -34,13 +35,16 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def at_most(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """The model under an older opset's number, if each of its ops means the same there."""
+    """The model at an older opset: just renumbered, if each of its ops means the same there."""
     own = protos.opset_of(model)
     if own <= opset:
         return model
     for node in protos.every_node(model):
         is_standard = node.domain in protos.STANDARD and onnx.defs.has(node.op_type)
         if is_standard and (since := onnx.defs.get_schema(node.op_type, own).since_version) > opset:
+            with suppress(RuntimeError):
+                if not model.functions:  # the converter would lose them
+                    return onnx.version_converter.convert_version(model, opset)
             raise UnsupportedError(
                 f"{node.op_type} node {protos.label(node)!r} has the form of opset {since}. Export compares "
                 f"with ONNX Runtime, which here knows up to opset {opset}: save the model at that opset, "
@@ -70,6 +74,10 @@ def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
     except ValueError:
         raise ExportError("the file's nodes form a cycle") from None
     return ir.to_proto(sortable)
+
+
+def holds_halves(model: onnx.ModelProto) -> bool:
+    return any(tensor.data_type in _HALVES for tensor in protos.every_tensor(model))
 
 
 def widen(model: onnx.ModelProto) -> None:

@@ -15,7 +15,7 @@ from tapwise_export.onnx_file.runtime import VERSIONS, Reference
 from tapwise_export.onnx_file.weights import save
 from tapwise_export.probes import Probe
 from tapwise_export.sources import Capture
-from tapwise_export.sources.onnx import locating
+from tapwise_export.sources.onnx import locating, rewriting
 from tapwise_export.sources.onnx.importer import Imported
 from tapwise_export.sources.onnx.roles import roles_of
 from tapwise_export.sources.onnx.shapes import with_shapes
@@ -25,6 +25,8 @@ from tapwise_export.verification import Verifier
 from tapwise_lowering.dtypes import FLOAT32
 from tapwise_lowering.graph import TensorSpec
 from tapwise_lowering.signature import axis_sizes
+
+_WIDEN = "Runtimes round half precision in different places; --widen (widen=True) makes it float32."
 
 
 class OnnxSource:
@@ -65,7 +67,7 @@ class OnnxSource:
         return _loaded(ir.from_proto(self._model)) if self._file is None else Reference(self._file)
 
     def first_difference(self, tolerance: float | None) -> str:
-        """On the sample. Nothing, if every node agrees there."""
+        """On the sample, with what to do about it."""
 
         def reference(names: Sequence[str]) -> Arrays:
             model = ir.from_proto(self._model)
@@ -76,7 +78,7 @@ class OnnxSource:
         found = locating.first_difference(
             self._capture, self.sample, self._imported.names, reference, tolerance
         )
-        return found and f"{found} {ADVICE}"
+        return f"{found} {_WIDEN if rewriting.holds_halves(self._model) else ADVICE}".strip()
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._reference.run(inputs | self.fixed)

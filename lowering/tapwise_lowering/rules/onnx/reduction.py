@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -63,6 +62,25 @@ def root(total: Array, p: float = 2) -> Array:
     return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
+def _less_the_top(x: Array, top: Array) -> Array:
+    """The selection changes nothing, but keeps XLA from fusing the subtraction with a product before it.
+
+    Fused, the largest value would leave the product's rounding error, whose exponential can overflow.
+    """
+    return jnp.where(x > top, top, x) - top
+
+
+def _top(x: Array, axis: Any) -> Array:
+    return lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
+
+
+def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
+    top = _top(x, axis)
+    shifted = jnp.where(jnp.isfinite(top), _less_the_top(x, top), x)
+    y = jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)) + jnp.where(jnp.isfinite(top), top, 0)
+    return y if keepdims else y.squeeze(axis)
+
+
 _REDUCERS: dict[str, tuple[Reducer, Folds]] = {
     "Sum": (lambda x, **where: x.sum(**where), Folds.SIZES),
     "Prod": (lambda x, **where: x.prod(**where), Folds.SIZES),
@@ -73,7 +91,7 @@ _REDUCERS: dict[str, tuple[Reducer, Folds]] = {
     "L2": (_real(lambda x, **where: root(jnp.square(x).sum(**where))), Folds.NOTHING),
     "SumSquare": (lambda x, **where: jnp.square(x).sum(**where), Folds.NOTHING),
     "LogSum": (_real(lambda x, **where: jnp.log(x.sum(**where))), Folds.NOTHING),
-    "LogSumExp": (_real(jax.nn.logsumexp), Folds.NOTHING),
+    "LogSumExp": (_real(_log_sum_exp), Folds.NOTHING),
 }
 for _name, (_reducer, _folds) in _REDUCERS.items():
     onnx(f"Reduce{_name}", constants=[1], folds=_folds)(partial(_reduce, _reducer))
@@ -109,9 +127,14 @@ def _hardmax(x: Array, axis: int) -> Array:
     return lax.broadcasted_iota(INT64, x.shape, axis) == jnp.argmax(x, axis, keepdims=True)
 
 
+def _softmax(x: Array, axis: int) -> Array:
+    terms = jnp.exp(_less_the_top(x, _top(x, axis)))
+    return terms / terms.sum(axis, keepdims=True)
+
+
 def _log_softmax(x: Array, axis: int) -> Array:
     """The largest term's 1 is kept out of the sum, where it would swallow all that is below 1e-7."""
-    shifted = x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
+    shifted = _less_the_top(x, _top(x, axis))
     top = shifted == 0
     rest = jnp.where(top, jnp.expm1(shifted), jnp.exp(shifted)).sum(axis, keepdims=True)
     return shifted - jnp.log1p(rest + (top.sum(axis, x.dtype, keepdims=True) - 1))
@@ -127,7 +150,7 @@ def _over_last_axes(function: Reducer, x: Array, *, axis: int = 1) -> Array:
 
 
 _NORMALISERS: dict[str, Reducer] = {
-    "Softmax": jax.nn.softmax,
+    "Softmax": _softmax,
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
