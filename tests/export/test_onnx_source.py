@@ -10,7 +10,10 @@ import torch
 import tapwise
 from tapwise import BundleError, ExportError, GuardError, InputError, UnsupportedError, VerificationError
 from tapwise_export import storage
-from tapwise_export.errors import TooLargeError
+from tapwise_export.compiling import devices
+from tapwise_export.compiling.builder import Builder
+from tapwise_export.compiling.shelf import FolderShelf
+from tapwise_export.errors import CompileError, TooLargeError
 from tapwise_export.onnx_file.weights import write_with_weights
 from tapwise_export.sources.onnx import rewriting
 from tapwise_export.sources.onnx.exporting import export_onnx
@@ -321,6 +324,8 @@ def test_onnx_runtime_serves_what_xla_cannot(export, tmp_path):
     for call in (bundle.stablehlo, lambda: bundle.backward({"x": noise(3)}, {})):
         with pytest.raises(UnsupportedError, match="runs on ONNX Runtime"):
             call()
+    with pytest.raises(CompileError, match="runs on ONNX Runtime, so it has nothing to compile"):
+        Builder(bundle, devices.CPU, FolderShelf(tmp_path / "shelf")).build_all([{"n": 3}], True, print)
     # A bundle from elsewhere whose model names a file that is not the bundle's.
     options = {"save_as_external_data": True, "location": "unlisted.bin", "size_threshold": 0}
     manifest = json.loads((bundle.path / "manifest.json").read_text())

@@ -14,7 +14,7 @@ from tests import onnx_nodes
 
 PARTS = 16
 FAMILY = re.compile(
-    r"resize_|upsample_|gridsample|affine_grid|(constant|edge|reflect|wrap)_pad|center_crop_pad"
+    r"resize_|upsample_|gridsample|affine_grid|(constant|edge|reflect|wrap|negative)_pad|center_crop_pad"
 )
 
 # Cases → what their refusal must say, which is also the reason.
@@ -74,7 +74,7 @@ def test_a_seeded_part_passes_and_the_expected_failures_are_few():
     names = sorted(onnx_nodes.cases())
     family = list(filter(FAMILY.match, names))
     failing = [name for name in names if entry(REFUSED | ROUNDED, name)]
-    assert len(family) >= 70
+    assert len(family) >= 85
     assert not set(family) & set(failing)
     assert len(failing) <= 0.15 * len(names)
     assert all(any(re.match(pattern, name) for name in names) for pattern in REFUSED | ROUNDED)

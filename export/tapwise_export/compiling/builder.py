@@ -12,6 +12,7 @@ from tapwise_export.compiling.devices import Device
 from tapwise_export.compiling.report import Report
 from tapwise_export.compiling.shelf import Shelf
 from tapwise_export.errors import BrokenExecutableError, CompileError
+from tapwise_export.manifest import XLA
 from tapwise_export.program import Gradients, Program
 
 Progress = Callable[[int, int, str], None]
@@ -31,6 +32,8 @@ class Builder:
         self, shapes: Sequence[Mapping[str, int]], backward: bool, progress: Progress
     ) -> list[dict[str, Any]]:
         """One report for each shape: that of the forward pass, with the other's under `backward`."""
+        if self.bundle.manifest.engine != XLA:
+            raise CompileError("this bundle runs on ONNX Runtime, so it has nothing to compile")
         graph, weights = self.bundle.graph, self.bundle.manifest.weights
         gradients = Gradients.everything(graph, weights)
         programs = [Program(graph, weights, None, self.precision)]
