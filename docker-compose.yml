@@ -34,7 +34,7 @@ x-tapwise: &tapwise
   user: "10001:10001"
   init: true
   restart: unless-stopped
-  stop_grace_period: 30s
+  stop_grace_period: 40s # past the server's own 30 s of draining
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   volumes: ["shared:/var/lib/tapwise/shared"]

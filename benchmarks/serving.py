@@ -186,9 +186,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
         middle[contender, 64].a_second for contender in requests if not contender.startswith("Tapwise")
     )
     print(f"At 64 clients, {middle['Tapwise', 64].a_second / best:.2f}× the best peer.")
-    print(
-        f"At one, the server adds {middle['Tapwise', 1].median_ms - alone(bundle, array):.2f} ms to the median."
-    )
+    added = middle["Tapwise", 1].median_ms - alone(bundle, array)
+    print(f"At one, the server adds {added:.2f} ms to the median.")
 
 
 def main() -> None:

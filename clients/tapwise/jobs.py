@@ -78,7 +78,7 @@ class Job:
             try:
                 path = route("jobs", self.id, "events")
                 with self._remote.stream("GET", path, headers={"Last-Event-ID": last}) as response:
-                    number = last
+                    heard, number = time.monotonic(), last
                     for line in response.iter_lines():
                         field, _, value = line.partition(": ")
                         heard, number = time.monotonic(), value if field == "id" else number

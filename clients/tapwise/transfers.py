@@ -97,4 +97,6 @@ def _pictures(folder: Path) -> list[str]:
         found += [(here / name).relative_to(folder).as_posix() for name in names if formats.is_picture(name)]
     if not found:
         raise InputError(f"{folder} holds no {formats.READABLE} file")
+    if odd := next((name for name in found if name.encode(errors="ignore").decode() != name), None):
+        raise InputError(f"the name of {os.fsencode(odd)!r} in {folder} is not UTF-8. Rename it.")
     return sorted(found)

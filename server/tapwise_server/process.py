@@ -17,6 +17,7 @@ from tapwise_export.compiling.ownership import owned
 from tapwise_export.compiling.targets import Target
 from tapwise_lowering.errors import InputError
 from tapwise_server.api.app import create_app
+from tapwise_server.api.connection import Connection
 from tapwise_server.jobs.companion import companion
 from tapwise_server.services import Services
 from tapwise_server.serving import folders
@@ -24,7 +25,7 @@ from tapwise_server.serving.models import Models
 from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.settings import Settings
 from tapwise_server.store.store import Store
-from tapwise_server.store.tokens import Tokens
+from tapwise_server.store.tokens import Tokens, own_secret
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual 60, so that it never sends on a connection that is being closed."""
@@ -63,6 +64,7 @@ class Server:
                 proxy_headers=False,
                 server_header=False,
                 lifespan="off",
+                http=Connection,
                 ws="none",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
@@ -131,7 +133,7 @@ def _check_tls(settings: Settings) -> None:
 
 
 def _has_token(settings: Settings) -> bool:
-    if settings.token:
+    if own_secret(settings):
         return True
     store = Store(settings)
     try:

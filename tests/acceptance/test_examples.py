@@ -35,7 +35,7 @@ def run(folder):
             done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
             print(done.stdout, done.stderr)
             assert done.returncode == 0, done.stderr
-            return done.stdout + done.stderr
+            return done.stderr + done.stdout
 
         yield example
 

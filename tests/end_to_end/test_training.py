@@ -56,6 +56,7 @@ def test_a_killed_and_a_cancelled_job_end_on_the_bits_of_an_undisturbed_one(syst
         )
         cluster.freeze(child := job_process(cluster.processes[0]))
         reached = job.refresh().progress["step"]
+        assert api.delete("/api/v1/models/segmenter/versions/1").status_code == 409
         if is_killed:
             child.kill()
             api.until(job.id, lambda found: found["crashes"])

@@ -48,6 +48,8 @@ def test_scopes_and_revoking_hold_on_every_server(tmp_path, serve):
         for headers in ({}, bearing("tw_unknown")):
             refused = other.request(method, path, headers=headers)
             assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+    _, third = serve(tmp_path, token=tokens["infer"])  # started from a client's shell
+    assert third.get("/api/v1/tokens", headers=bearing(tokens["infer"])).status_code == 403
     export = other.post("/api/v1/jobs", json={"kind": "export"}, headers=bearing(tokens["train"]))
     assert (export.status_code, other.get("/v2/health/live").status_code) == (403, 200)
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("tapwise.db*"))

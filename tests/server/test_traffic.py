@@ -1,10 +1,12 @@
 """Batching, queues, deadlines, swaps and bounds. A test holds a run back, so that it decides who waits."""
 
+import gzip
 import itertools
 import json
 import math
 import socket
 import threading
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ import pytest
 import torch.nn.functional as F
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.pictures import photo, saved
 from tests.services import eventually
 from tests.support import Call, assert_matches, in_torch, noise
 
@@ -81,6 +84,15 @@ def gated(server, api):
         gate.threads.shutdown()
 
 
+@contextmanager
+def unanswered(api, model, content):
+    """A request whose client goes at the end of the block."""
+    with socket.create_connection(("127.0.0.1", api.base_url.port)) as connection:
+        head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
+        connection.sendall(f"{head}\r\n\r\n".encode() + content)
+        yield
+
+
 def test_waiting_requests_run_together_and_each_gets_its_own_rows(pool, serve, scalers):
     model, bundle = scalers[0]
     server, api = serve(pool, bundle, shapes=["batch=4"])
@@ -146,10 +158,7 @@ def test_a_full_queue_a_deadline_and_a_client_that_has_gone(pool, serve, scalers
                 "2",
                 True,
             )
-        with socket.create_connection(("127.0.0.1", api.base_url.port)) as leaving:
-            text = json.dumps(body(x + 2))
-            head = f"POST /v2/models/scaler/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}"
-            leaving.sendall(f"{head}\r\n\r\n{text}".encode())
+        with unanswered(api, "scaler", json.dumps(body(x + 2)).encode()):
             eventually(lambda: gate.depth == 2)
             full = post(api, x + 3)
             assert (full.status_code, full.headers["retry-after"], "--max-queue" in full.text) == (
@@ -163,7 +172,23 @@ def test_a_full_queue_a_deadline_and_a_client_that_has_gone(pool, serve, scalers
     assert [run.tobytes() for run in gate.runs] == [x.tobytes()] * 2
 
 
-def test_pushes_and_alias_moves_through_another_server_drop_no_request(pool, serve, scalers):
+def test_an_inflated_body_counts_and_a_photo_whose_client_has_gone_is_not_run(pool, serve, export_once):
+    options = {"formats": [], "processing": {"input": {"fit": "resize"}, "output": {"kind": "image"}}}
+    bundle = export_once("photos", Call(lambda x: 1 - x), x := noise(1, 3, 4, 4), **options)
+    server, api = serve(pool, bundle, max_queue_mb=1)
+    with gated(server, api) as gate:
+        gate.queue(x, model="photos")
+        bomb = gzip.compress(b" " * (2 << 20))
+        inflated = api.post("/v2/models/photos/infer", content=bomb, headers={"Content-Encoding": "gzip"})
+        assert (inflated.status_code, "--max-queue-mb" in inflated.text) == (429, True)
+        with unanswered(api, "photos", saved(photo())):
+            eventually(lambda: gate.depth == 2)
+        eventually(lambda: gate.depth == 1, 10)
+    assert api.post("/v2/models/photos/infer", content=saved(photo())).status_code == 200
+    assert len(gate.runs) == 2
+
+
+def test_pushes_and_alias_moves_through_another_server_drop_no_request(pool, serve, scalers, export_once):
     (_, api), (_, other) = serve(pool), serve(pool)
     other.push(scalers[0][1], "swap")
     other.ok("PUT", "models/swap/aliases/live", json={"version": 1})
@@ -190,6 +215,12 @@ def test_pushes_and_alias_moves_through_another_server_drop_no_request(pool, ser
             stop.set()
     assert [client.result() for client in clients] == [None, None]
     assert seen["swap"] == {1, 2}
+    other.push(
+        export_once("negate", Call(lambda x: -x), x := noise(2, 2, 6, 6), formats=[]), "swap", compile=False
+    )
+    other.ok("DELETE", "models/swap/aliases/live")
+    other.ok("DELETE", "models/swap/versions/2")
+    assert_matches(api.infer("swap", x), -x)  # it waits, since the version before is gone
 
 
 def test_a_shutdown_lets_the_requests_in_hand_finish(pool, serve, scalers):
@@ -234,6 +265,26 @@ def test_a_new_shape_compiles_once_and_shapes_and_memory_are_bounded(pool, serve
     assert metric(api, "loaded_bytes") > 0
     assert api.post("/v2/repository/models/other/unload").status_code == 200
     assert metric(api, "loaded_bytes") == 0
+
+
+def test_a_binary_tensor_is_copied_only_once(pool, serve, export_once):
+    x = noise(4 << 20)
+    _, api = serve(pool, export_once("large", Call(lambda x: -x), x, formats=[]))
+    head = "POST /v2/models/large/infer HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    head += f"Inference-Header-Content-Length: 0\r\nContent-Length: {x.nbytes}\r\n\r\n"
+    answer, got = memoryview(bytearray(x.nbytes + 1000)), 0
+    with socket.create_connection(("127.0.0.1", api.base_url.port)) as connection:
+        tracemalloc.start()  # it sees NumPy's and Python's buffers
+        try:
+            connection.sendall(head.encode())
+            connection.sendall(x)
+            while count := connection.recv_into(answer[got:]):
+                got += count
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert bytes(answer[got - x.nbytes : got]) == (-x).tobytes()
+    assert peak < 2.1 * x.nbytes  # the pieces that came off the socket, and one array
 
 
 @pytest.mark.parametrize(("given", "is_kept"), [("trace-7", True), ("x" * 200, False)])

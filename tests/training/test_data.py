@@ -7,13 +7,16 @@ from contextlib import ExitStack
 import nibabel
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import tapwise
 from tapwise_export.media.layout import Layout
 from tapwise_export.media.processing import Processing
-from tapwise_server.training.data import batches
+from tapwise_server.training import terms
+from tapwise_server.training.data import batches, pairing
 from tapwise_server.training.plan import Subject
+from tapwise_server.training.recipe import Loss
 from tests.models import Net
 from tests.pictures import AFFINE, photo, saved, sideways
 from tests.support import assert_matches, noise
@@ -222,6 +225,7 @@ GOOD = tensors(x=X, y=Y)
         (GOOD, {"keep": "best"}, "need `validation`"),
         (GOOD, {"validation": 0.5, "metric": "psnr"}, "measures loss, accuracy, mean_iou, and not psnr"),
         (GOOD, {"augment": {"crop": 9}}, "does not fit within"),
+        (tensors(x=X, y=Y[:, :5, :2]), {"augment": {"flip": True}, "loss": "l1"}, "no multiple of"),
         (GOOD[:-9], {}, "not a whole safetensors file"),
         (npz(x=X, y=Y)[:-30], {}, "not a whole zip file"),
         (b"\x1f\x8b", {}, "the dataset is gzip; expected"),
@@ -277,3 +281,58 @@ def test_memory_does_not_grow_with_the_dataset(tmp_path, model):
             return tracemalloc.get_traced_memory()[1]
 
     assert peak(400) < 1.5 * peak(40)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("images/train/a masks/train/a images/val/b images/test/c viz/p", "a a p | b | c"),
+        ("set/train/images/a set/train/masks/a set/val/images/b set/previews/p", "a a p | b |"),
+        ("images/a masks/a val/images/b val/masks/b", "a a | b b |"),
+        ("cat/a dog/b test/c Val/cat/d", "a b | d | c"),
+        ("bus/a train/b", "a b | |"),
+        ("images/val/a masks/val/a", "a a | |"),
+    ],
+)
+def test_validation_and_test_folders_never_train(names, expected):
+    found = pairing.splits(names.split())
+    listed = (
+        " ".join(file.parts[-1] for file in found.get(kind, ())) for kind in ("train", "validation", "test")
+    )
+    assert " | ".join(listed).split() == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "label", "loss", "axis"),
+    [
+        ((2, 3, 8, 8), (2, 8, 8, 8), (2, 8, 8), "cross_entropy", 1),
+        ((2, 8, 8, 3), (2, 8, 8, 5), (2, 8, 8), "cross_entropy", -1),
+        ((2, 7), (2, 7, 5), (2, 7), "cross_entropy", -1),
+        ((2, 8, 8, 3), (2, 8, 8, 5), (2, 8, 8, 5), "mse", 1),
+        ((2, 64, 64, 3), (2, 16, 16, 3), (2, 64, 64), "cross_entropy", None),
+        ((2, 7), (2, 7, 7), (2, 7), "cross_entropy", None),
+        ((2, 8, 8, 3), (2, 8, 8, 5), (2, 8, 8, 5), "dice", None),
+    ],
+)
+def test_the_class_axis_is_asked_for_where_the_shapes_do_not_tell(x, y, label, loss, axis):
+    x, y, label = (np.empty(shape) for shape in (x, y, label))
+
+    def found(**settings):
+        return terms.term(Loss(loss, label="y", **settings), None, y, {"x": x, "label:y": label}).class_axis
+
+    if axis is None:
+        with pytest.raises(tapwise.InputError, match="class_axis is missing"):
+            found()
+    assert (found() if axis else found(class_axis=-1)) == (axis or -1)
+
+
+def test_channels_last_tensors_are_not_flipped_on_a_guess(tmp_path, export):
+    x = noise(2, 8, 8, 3)
+    with pytest.raises(tapwise.InputError, match="looks channels-last"):
+        Job(
+            tmp_path,
+            export(torch.nn.Linear(3, 3), x, formats=[]),
+            tensors(input=x, y=x),
+            loss="mse",
+            augment={"flip": True},
+        )

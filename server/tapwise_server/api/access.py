@@ -11,7 +11,7 @@ from tapwise_server.api.exchange import Exchange
 from tapwise_server.errors import ForbiddenError, UnauthorizedError
 from tapwise_server.services import Services
 from tapwise_server.serving.lookups import Lookups
-from tapwise_server.store.tokens import Token, digest_of
+from tapwise_server.store.tokens import Token, digest_of, own_secret
 
 ANYONE, ANY_TOKEN = "anyone", "any"
 _CALLER = "tapwise.token"
@@ -30,6 +30,7 @@ _RULES = [
 ]
 
 
+@lru_cache(maxsize=256)
 def needed(method: str, path: str) -> str:
     """The scope of a route. One that no rule names is for admins."""
     return next(
@@ -72,7 +73,7 @@ class Access:
 
     def _tokens(self) -> dict[str, Token]:
         found = self._services.tokens.all()
-        if secret := self._services.settings.token:
+        if secret := own_secret(self._services.settings):
             found.append(Token("TAPWISE_TOKEN", digest_of(secret.encode()), ["admin"], 0))
         return {token.digest: token for token in found}
 

@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_server.api import body, files, messages
 from tapwise_server.api.exchange import Answer, Budget, Exchange
 from tapwise_server.api.messages import Asked, InferenceRequest
+from tapwise_server.errors import UnavailableError
 from tapwise_server.serving.model import Key, Model
 from tapwise_server.serving.payloads import Pieces, Tensor
 from tapwise_server.serving.scheduler import Scheduler, Ticket
@@ -28,7 +30,7 @@ T = TypeVar("T")
 TIMEOUT_HEADER = "Request-Timeout"
 _QUICK_BYTES, _QUICK_VALUES = 1 << 14, 1 << 10
 """More JSON than this is read or written on a thread, so that the event loop stays free."""
-_FILE_THREADS, _CODEC_THREADS = 32, 2
+_FILE_THREADS, _FILES_A_MODEL, _CODEC_THREADS = 256, 16, 2
 
 
 class Call(NamedTuple):
@@ -49,6 +51,10 @@ class Calls:
         )
         self._codec = ThreadPoolExecutor(_CODEC_THREADS, "tapwise-codec")
         self._files = ThreadPoolExecutor(_FILE_THREADS, "tapwise-files")
+        # A file holds its thread through a compile, so no one model may have them all.
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, _FILES_A_MODEL)
+        )
 
     async def __call__(self, exchange: Exchange, name: str, version: str | None, verb: str) -> None:
         try:
@@ -58,6 +64,7 @@ class Calls:
             with exchange.watched(ticket):
                 if encoding := exchange.header(b"content-encoding"):
                     content = await self._aside(body.inflate, content, encoding, self._max_inflated)
+                    exchange.hold(content.size, self._budget)
                 request = None
                 if verb == "backward" or not files.is_file(content, exchange):
                     request = await self._read(content, exchange, ticket, arrived)
@@ -100,9 +107,7 @@ class Calls:
         if request is None or (
             verb == "infer" and any(entry.datatype == "BYTES" for entry in request.inputs)
         ):
-            answer = await self._of_files(
-                exchange, model, request, content, ticket, ticket.deadline - arrived
-            )
+            answer = await self._of_files(exchange, model, request, content, ticket)
             ran = time.monotonic()
         else:
             decode = partial(
@@ -134,21 +139,21 @@ class Calls:
         request: InferenceRequest | None,
         content: Pieces,
         ticket: Ticket,
-        patience: float,
     ) -> Answer:
         if model.layout is None:
             raise InputError(f"{model.version}: {NO_PROCESSING}")
-        loop = asyncio.get_running_loop()
+        loop, runs = asyncio.get_running_loop(), list[Future[Arrays]]()
 
         def run(inputs: Mapping[str, Any]) -> Arrays:
             if ticket.is_gone:
                 raise ClientDisconnect
             key, _ = model.bind({name: array.shape for name, array in inputs.items()})
             if ticket.computed:  # it has started in time, so a volume's later tiles do not run out of it
-                ticket.deadline = time.monotonic() + max(patience, self._settings.deadline_seconds)
-            return asyncio.run_coroutine_threadsafe(
-                self._scheduler.run(model, key, inputs, ticket), loop
-            ).result()
+                ticket.deadline = time.monotonic() + self._settings.deadline_seconds
+            runs[:] = [
+                asyncio.run_coroutine_threadsafe(self._scheduler.run(model, key, inputs, ticket), loop)
+            ]
+            return runs[0].result()
 
         predictor = Predictor(model.layout, run, self._settings.max_pixels)
         if request is None:
@@ -158,7 +163,18 @@ class Calls:
         else:
             work = partial(files.answer_bytes, model.version, predictor, request, content)
         with self._scheduler.place(model.version.model, "files"):
-            return await loop.run_in_executor(self._files, work)
+            turns = self._turns[model.version.model]
+            try:
+                async with asyncio.timeout(ticket.deadline - time.monotonic()):
+                    await turns.acquire()
+            except TimeoutError:
+                raise UnavailableError(f"{model.version}: the deadline passed in the queue") from None
+            try:
+                return await loop.run_in_executor(self._files, work)
+            finally:
+                turns.release()
+                for queued in runs:  # if its client has gone
+                    queued.cancel()
 
     async def _aside(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._codec, function, *arguments)

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from tapwise_server.api.body import WINDOW_BITS, check_size
+from tapwise_server.api.connection import HOLD_HEAD
 from tapwise_server.errors import BusyError
 from tapwise_server.serving.payloads import Pieces
 from tapwise_server.serving.scheduler import Ticket
@@ -65,11 +66,7 @@ class Exchange:
         expected, parts = int(self.headers.get(b"content-length", 0)), []
         while True:
             check_size(max(expected, self._held), limit, "--max-body-mb")
-            others = budget.held - self._held
-            if others and others + max(expected, self._held) > budget.limit:
-                raise BusyError(
-                    f"the requests in hand hold over {budget.limit} bytes; --max-queue-mb sets it"
-                )
+            self._check_room(max(expected, self._held), budget)
             message = await self.receive()
             if message["type"] != "http.request":
                 raise ClientDisconnect
@@ -80,6 +77,16 @@ class Exchange:
             if not message.get("more_body"):
                 check_size(self._held, limit, "--max-body-mb")
                 return Pieces(parts)
+
+    def hold(self, size: int, budget: Budget) -> None:
+        """Count the body as this large from now on, as once it is inflated."""
+        self._check_room(size, budget)
+        budget.held, self._held = budget.held + size - self._held, size
+
+    def _check_room(self, size: int, budget: Budget) -> None:
+        """A request that is alone always has room."""
+        if (others := budget.held - self._held) and others + size > budget.limit:
+            raise BusyError(f"the requests in hand hold over {budget.limit} bytes; --max-queue-mb sets it")
 
     def release(self, budget: Budget) -> None:
         budget.held -= self._held
@@ -116,6 +123,8 @@ class Exchange:
     async def answer(self, answer: Answer) -> None:
         size = sum(map(len, answer.parts))
         headers = [*answer.headers, (b"content-length", b"%d" % size)]
+        if size <= _ONE_WRITE:
+            self.scope["state"][HOLD_HEAD]()
         await self.send({"type": "http.response.start", "status": 200, "headers": headers})
         if size <= _ONE_WRITE:
             await self._send({"type": "http.response.body", "body": b"".join(answer.parts)})

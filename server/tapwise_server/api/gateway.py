@@ -28,9 +28,6 @@ class Gateway:
         self._prefix, self._numbers = secrets.token_hex(6), count()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._routes(scope, receive, send)
-            return
         exchange, started = (
             Exchange(scope, receive, send, f"{self._prefix}-{next(self._numbers)}"),
             time.monotonic(),

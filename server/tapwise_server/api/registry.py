@@ -13,6 +13,8 @@ from tapwise_export import archive, storage
 from tapwise_export.manifest import WEIGHTS
 from tapwise_lowering.errors import InputError
 from tapwise_server.api import body, paging, schemas
+from tapwise_server.errors import ConflictError
+from tapwise_server.jobs.kinds import training
 from tapwise_server.services import Services
 from tapwise_server.serving.models import Models
 from tapwise_server.store.versions import Version
@@ -30,6 +32,11 @@ def routes(services: Services, models: Models) -> APIRouter:
         return version.to_json([alias for alias, number in aliases.items() if number == version.version])
 
     def delete(name: str, number: int | None) -> dict[str, Any]:
+        for job in services.board.active(training.KIND):
+            if job.request["model"] == name and number in (None, job.request["version"]):
+                raise ConflictError(
+                    f"job {job.id} trains {name}@{job.request['version']}. Cancel it, or wait for it."
+                )
         deleted = registry.delete(name, number)
         models.unload(name, deleted)
         if number is None:
@@ -82,7 +89,7 @@ def routes(services: Services, models: Models) -> APIRouter:
 
     @router.delete("/models/{name}/versions/{version}", response_model=schemas.Deleted)
     def delete_version(name: str, version: str) -> Any:
-        """Refused while an alias names it."""
+        """Refused while an alias names it, or a job trains it."""
         return delete(name, registry.get(name, version).version)
 
     @router.get(

@@ -35,6 +35,12 @@ class Work:
     done: asyncio.Future[Arrays]
     started_at: float = 0
     ended_at: float = 0
+    timer: asyncio.TimerHandle | None = None
+
+    def watch_deadline(self) -> None:
+        """Only behind a run on a thread, since any other wait is too short to need a timer."""
+        if self.timer is None:
+            self.timer = self.done.get_loop().call_later(self.deadline - time.monotonic(), self.expire)
 
     def expire(self) -> None:
         if not (self.started_at or self.done.done()):
@@ -52,10 +58,12 @@ class Lane:
     def __init__(self, threads: Executor) -> None:
         self._threads, self._loop = threads, asyncio.get_running_loop()
         self._queue: deque[Work] = deque()
-        self._is_awake = self.is_running = False
+        self._is_awake = self._is_running = False
 
     def add(self, work: Work) -> None:
         self._queue.append(work)
+        if self._is_running:
+            work.watch_deadline()
         if not self._is_awake:
             self._is_awake = True
             self._loop.call_soon(self._next)  # after the other requests that this turn of the loop has read
@@ -77,12 +85,14 @@ class Lane:
             _hand_out(batch, loaded, _run(batch, loaded))
             self._loop.call_soon(self._next)
         else:
-            self.is_running = True
+            self._is_running = True
+            for work in self._queue:
+                work.watch_deadline()
             running = self._loop.run_in_executor(self._threads, _run, batch, loaded)
             running.add_done_callback(partial(self._ran, batch, loaded))
 
     def _ran(self, batch: list[Work], loaded: Loaded, running: asyncio.Future[Outcome]) -> None:
-        self.is_running = False
+        self._is_running = False
         _hand_out(batch, loaded, running.result())
         self._next()
 

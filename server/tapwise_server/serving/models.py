@@ -14,7 +14,7 @@ import psutil
 
 from tapwise_export import allocator
 from tapwise_export.manifest import XLA
-from tapwise_server.errors import ConflictError
+from tapwise_server.errors import ConflictError, NotFoundError
 from tapwise_server.jobs.board import RETRY_SECONDS
 from tapwise_server.services import Services
 from tapwise_server.serving.lookups import Lookups
@@ -80,7 +80,7 @@ class Models:
     async def taking_over(self, name: tuple[str, str | None], version: Version, seconds: float) -> Model:
         """For a version that is not ready: it, or while it compiles, the one that had the name before."""
         before, load = self._ready.get(self._answering.get(name, "")), self._loads.get(str(version))
-        if before is None:
+        if before is None or not await self._is_there(before.version):
             return await self.get(version, seconds)
         if load is None or (load.done() and time.monotonic() - load.started_at > RETRY_SECONDS):
             load = self.load(version)
@@ -92,6 +92,15 @@ class Models:
                 _ = each.exception() if each.done() else each.cancel()
         before.used_at = time.monotonic()
         return self.answering(name, version) or before
+
+    async def _is_there(self, version: Version) -> bool:
+        """Another server may have deleted it."""
+        try:
+            await self.resolve(str(version))
+        except NotFoundError:
+            self.unload(version.model, [version.version])
+            return False
+        return True
 
     async def get(self, version: Version, seconds: float) -> Model:
         load = self.load(version)

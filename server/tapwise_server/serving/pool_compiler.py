@@ -94,10 +94,10 @@ class PoolCompiler:
             raise (TooLargeError if job.error_type == "too_large" else InputError)(
                 f"{self.version}: {job.error}"
             )
+        if job.state == "cancelled":
+            raise still_compiling(self.version, f"job {job.id} was cancelled")
         if job.state != "succeeded":
-            raise ServingError(
-                f"{self.version} could not be compiled: job {job.id}: {job.error or job.state}"
-            )
+            raise ServingError(f"{self.version} could not be compiled: job {job.id}: {job.error}")
         self.tally.compiles.inc()
         if report := self.services.executables.find(key):
             return report

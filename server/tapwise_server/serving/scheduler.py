@@ -94,12 +94,11 @@ class Scheduler:
         with self.place(model.version.model, "run"):
             work = Work(model, key, loaded, inputs, ticket.deadline, loop.create_future())
             lane.add(work)
-            timer = loop.call_later(ticket.deadline - arrived, work.expire) if lane.is_running else None
             try:
                 results = await work.done
             finally:
-                if timer:
-                    timer.cancel()
+                if work.timer:
+                    work.timer.cancel()
         ticket.waited += work.started_at - arrived
         ticket.computed += work.ended_at - work.started_at
         return results

@@ -71,7 +71,8 @@ class Checkpoints:
         database = self._store.database
         for job in database.rows(jobs.select().where(jobs.c.id.in_(sa.select(checkpoints.c.job)))):
             parent = (versions.c.model == job.request["model"], versions.c.version == job.request["version"])
-            if job.state == "succeeded" or not database.row(versions.select().where(*parent)):
+            is_orphan = job.finished_at is not None and not database.row(versions.select().where(*parent))
+            if job.state == "succeeded" or is_orphan:
                 self.forget(job.id)
 
     def _fetched(self, digest: str, path: Path) -> bool:

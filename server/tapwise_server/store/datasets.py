@@ -88,4 +88,7 @@ def _name(dataset: str) -> str:
 
 
 def _lost(dataset: str) -> ServingError:
-    return ServingError(f"the stored file of dataset {dataset} is missing or damaged. Upload it again.")
+    return ServingError(
+        f"the stored file of dataset {dataset} is missing or damaged. "
+        "Remove it with `tapwise datasets delete`, and upload it again."
+    )

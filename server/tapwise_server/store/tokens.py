@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 from tapwise_server.errors import ConflictError, NotFoundError
+from tapwise_server.settings import Settings
 from tapwise_server.store.database import Database
 from tapwise_server.store.leases import settle
 from tapwise_server.store.tables import tokens
 
+PREFIX = "tw_"
 SCOPES = ("infer", "train", "admin")
 _NAME = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)
 
@@ -25,6 +27,11 @@ class Token(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "scopes": list(self.scopes), "created_at": self.created_at}
+
+
+def own_secret(settings: Settings) -> str | None:
+    """A server's TAPWISE_TOKEN. One from the database is there for a client, and must gain nothing by it."""
+    return None if (settings.token or "").startswith(PREFIX) else settings.token
 
 
 def digest_of(secret: bytes) -> str:
@@ -45,7 +52,7 @@ class Tokens:
         check_names("scope", scopes, SCOPES, complete=False)
         if not scopes:
             raise InputError(f"a token needs a scope: any of {', '.join(SCOPES)}")
-        secret, database = f"tw_{secrets.token_urlsafe(32)}", self._database
+        secret, database = f"{PREFIX}{secrets.token_urlsafe(32)}", self._database
         values = {
             "name": name,
             "digest": digest_of(secret.encode()),

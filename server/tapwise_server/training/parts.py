@@ -15,7 +15,7 @@ from tapwise_server.training.data.contents import Contents
 from tapwise_server.training.data.feed import Feed
 from tapwise_server.training.data.file_feed import FileFeed
 from tapwise_server.training.data.tensor_feed import TensorFeed
-from tapwise_server.training.data.windows import Windows
+from tapwise_server.training.data.windows import Windows, looks_channels_last
 from tapwise_server.training.losses import ON_CLASSES
 from tapwise_server.training.recipe import Recipe
 
@@ -47,7 +47,7 @@ def of(
             )
         parts = _of_files(recipe, layout, data, other, max_pixels)
     else:
-        parts = _of_tensors(recipe, graph, bool(layout and layout.input.channels_last), data, other)
+        parts = _of_tensors(recipe, graph, layout.input.channels_last if layout else None, data, other)
     if isinstance(recipe.validation, float) and parts.validation is not None:
         kept, held = batches.held_out(len(parts.training.rows), recipe.validation, recipe.seed)
         if not len(kept):
@@ -70,7 +70,7 @@ def _crop(recipe: Recipe, default: Sequence[int]) -> tuple[int, ...]:
 
 
 def _of_tensors(
-    recipe: Recipe, graph: Graph, channels_last: bool, data: Contents, other: Contents | None
+    recipe: Recipe, graph: Graph, channels_last: bool | None, data: Contents, other: Contents | None
 ) -> Parts:
     for name in ("input", "classes"):
         if getattr(recipe, name) is not None:
@@ -83,8 +83,13 @@ def _of_tensors(
             return _whole(feed, None)
         if len(shape := feed.row[lead].shape) not in (3, 4):
             raise InputError(f"augment: it needs pictures or volumes, and a row of {lead!r} is {list(shape)}")
+        if channels_last is None and looks_channels_last(shape):
+            raise InputError(
+                f"augment: a row of {lead!r} is {list(shape)}, which looks channels-last. Export the model "
+                "with a processing, whose `input.channels_last` says where its channels are."
+            )
         sides = shape[:-1] if channels_last else shape[1:]
-        return _whole(feed, Windows(lead, _crop(recipe, sides), channels_last, flips))
+        return _whole(feed, Windows(lead, _crop(recipe, sides), bool(channels_last), flips))
 
     validation = None if recipe.validation is None else part(other or data, ())
     return Parts(part(data, recipe.augment.flip), validation)

@@ -22,6 +22,9 @@ class Loss:
     )
     class_weights: tuple[float, ...] | None = _about(None, "For cross-entropy and Dice: one for each class.")
     include_background: bool = _about(True, "For Dice: whether class 0 counts.")
+    class_axis: Literal[1, -1] | None = _about(
+        None, "Of the output. Default: by the processing, or the shapes."
+    )
     logits: bool | None = _about(None, "False if the output is probabilities. Default: the processing's.")
 
 

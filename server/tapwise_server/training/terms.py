@@ -13,6 +13,7 @@ from tapwise_lowering.graph import Graph
 from tapwise_lowering.signature import check_names
 from tapwise_server.training.data.contents import Contents
 from tapwise_server.training.data.file_feed import COLUMN
+from tapwise_server.training.data.windows import looks_channels_last
 from tapwise_server.training.losses import LABEL, ON_CLASSES, Term
 from tapwise_server.training.recipe import Loss, Recipe
 
@@ -24,6 +25,7 @@ _BY_KIND = {
 _SETTINGS = {
     "ignore_index": ON_CLASSES,
     "logits": ON_CLASSES,
+    "class_axis": ON_CLASSES,
     "class_weights": ("cross_entropy", "dice"),
     "include_background": ("dice",),
     "label": (*ON_CLASSES, "mse", "l1"),
@@ -83,11 +85,12 @@ def term(
             )
         return Term(loss, output)
     x, label = next(iter(batch.values())), batch[LABEL + str(loss.label)]
-    axis: int | None = 1
-    if y.ndim == 1 or (x.ndim in (4, 5) and y.ndim == x.ndim - 1 and loss.name != "cross_entropy"):
+    axis: int | None = loss.class_axis
+    is_one_plane = x.ndim in (4, 5) and y.ndim == x.ndim - 1 and loss.name != "cross_entropy"
+    if y.ndim == 1 or (is_one_plane and axis is None):
         axis = None
-    elif layout.input.channels_last if layout else _classes_come_last(y, label):
-        axis = -1
+    elif axis is None:
+        axis = (-1 if layout.input.channels_last else 1) if layout else _class_axis(loss, x, y, label)
     kind, peak = layout.output.kind if layout else None, np.ones(1)
     if layout and kind == "image":
         peak = np.ptp(layout.output.range or (0, 1)) / np.array(layout.output.std)
@@ -95,6 +98,15 @@ def term(
     return Term(loss, output, str(loss.label), axis, resizes, tuple(peak.tolist()))
 
 
-def _classes_come_last(y: ShapeDtypeStruct, label: ShapeDtypeStruct) -> bool:
-    """As in [N, tokens, classes]."""
-    return bool(label.shape == y.shape[:-1] and label.shape[1:] != y.shape[2:])
+def _class_axis(loss: Loss, x: ShapeDtypeStruct, y: ShapeDtypeStruct, label: ShapeDtypeStruct) -> int:
+    """With no processing to say. PyTorch's is 1, but [N, tokens, classes] has it last."""
+    first, last = label.shape[1:] == y.shape[2:], label.shape == y.shape[:-1]
+    if y.ndim == 2 or first != last:
+        return -1 if last and not first else 1
+    matters = loss.name in ("cross_entropy", "dice") or (loss.name in ON_CLASSES and label.shape != y.shape)
+    if matters and (looks_channels_last(x.shape[1:]) or (y.ndim == 3 and (last or label.shape == y.shape))):
+        raise InputError(
+            f"loss.class_axis is missing: the classes of {loss.output!r}, {list(y.shape)}, "
+            "could be on axis 1 or -1"
+        )
+    return 1

@@ -4,6 +4,7 @@ import { el, figure, fill } from "./view.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [500, 250, 52, 18, 12, 26];
 const MOST_POINTS = 400;
+const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
 const shape = (tag, ...rest) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
 
@@ -25,10 +26,11 @@ function ticks(low, high) {
 }
 
 /** `series` is name → [step, value] pairs. With no points there is no chart. */
-export function chart(title, series, steps) {
+export function chart(title, series) {
   const lines = Object.entries(series).filter(([, points]) => points.length);
   if (!lines.length) return null;
   const drawn = lines.map(([, points]) => thinned(points));
+  const steps = Math.max(1, ...drawn.map((points) => points.at(-1)[0]));
   const values = drawn.flat().map((point) => point[1]);
   const levels = ticks(Math.min(...values), Math.max(...values));
   const x = (step) => LEFT + (step / steps) * (WIDTH - LEFT - RIGHT);
@@ -43,7 +45,7 @@ export function chart(title, series, steps) {
     ]),
     ticks(0, steps)
       .filter((step) => step <= steps && Number.isInteger(step))
-      .map((step) => shape("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, step)),
+      .map((step) => shape("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, SHORT.format(step))),
     drawn.map((points, at) =>
       shape(
         "g",

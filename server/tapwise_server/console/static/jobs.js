@@ -100,17 +100,17 @@ class Curves {
         progress.losses?.forEach((loss, at, all) => this.#losses.set(progress.step - all.length + 1 + at, loss));
         if (progress.validation) this.#validations.set(progress.step, progress.validation);
       }
-      if (bunch.length) this.#draw(bunch.at(-1).progress.total);
+      if (bunch.length) this.#draw();
     }
   }
 
-  #draw(steps) {
+  #draw() {
     const measured = (name) => [...this.#validations].filter(([, all]) => name in all).map(([step, all]) => [step, all[name]]);
     fill(
       this.node,
       {},
-      chart("Loss", { training: [...this.#losses], validation: measured("loss") }, steps),
-      chart("Validation", { accuracy: measured("accuracy"), "mean IoU": measured("mean_iou"), PSNR: measured("psnr") }, steps),
+      chart("Loss", { training: [...this.#losses], validation: measured("loss") }),
+      chart("Validation", { accuracy: measured("accuracy"), "mean IoU": measured("mean_iou"), PSNR: measured("psnr") }),
     );
   }
 }

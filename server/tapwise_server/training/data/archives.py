@@ -23,10 +23,11 @@ def is_clutter(parts: list[str] | tuple[str, ...]) -> bool:
 
 
 @contextmanager
-def opened(
-    path: Path, limit: int = MAX_MEMBERS
-) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
-    """The archive, and its files by their tidy names. Nothing is ever unpacked under those names."""
+def opened(path: Path, limit: int = 1 << 32) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
+    """The archive, and its files by their tidy names. Nothing is ever unpacked under those names.
+
+    Only an upload needs a `limit` on their number.
+    """
     with BoundedReads(path, (1 << 16) + limit * _DIRECTORY_BYTES) as file:
         try:
             archive = zipfile.ZipFile(file)

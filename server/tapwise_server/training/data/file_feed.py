@@ -124,7 +124,8 @@ class FileFeed:
             color = spec.color if same else {1: "gray", 3: "rgb", 4: "rgba"}.get(planes)
             spec = replace(spec, color=color, range=output.range, mean=output.mean, std=output.std)
             target = reading.decode(data, name, spec, planes, self.max_pixels)
-            _check_matches(target.sides, target.nifti.affine if target.nifti else None, picture, zoom, True)
+            affine = target.nifti.affine if target.nifti and max(zoom) == 1 else None
+            _check_matches(target.sides, affine, picture, zoom, bool(spec.orientation))
             values = fitting.resized(target.values, sides, spec.resample)
             return fitting.normalised(values, target.white, spec), np.ones(sides, bool)
         file = label_files.read(data, len(sides), spec.orientation, self.max_pixels)

@@ -27,14 +27,24 @@ def splits(names: Sequence[str]) -> dict[str, list[File]]:
     """Under `train`, and under `validation` and `test` if the dataset has such folders beside it."""
     files = [File(tuple(name.split("/")), name) for name in names]
     files = _unwrapped([file for file in files if len(file.parts) > 1] or files)
-    for level in (0, 1):
-        kinds = [_SPLITS.get(f.parts[level].lower()) if len(f.parts) > level + 1 else None for f in files]
-        if "train" in kinds and all(kinds):
-            found: dict[str, list[File]] = {}
-            for kind, (parts, name) in zip(kinds, files, strict=True):
-                found.setdefault(str(kind), []).append(File(parts[:level] + parts[level + 1 :], name))
-            return found
-    return {"train": files}
+    found: dict[str, list[File]] = {}
+    for parts, name in files:
+        level = _split_level(parts)
+        kind = "train" if level is None else _SPLITS[parts[level].lower()]
+        rest = parts if level is None else parts[:level] + parts[level + 1 :]
+        found.setdefault(kind, []).append(File(rest, name))
+    if "train" in found:
+        return found
+    if len(found) > 1:
+        raise InputError("the dataset has only folders for validation and testing, and none to train on")
+    return {"train": found.popitem()[1]}
+
+
+def _split_level(parts: Sequence[str]) -> int | None:
+    """A `train` that holds pictures itself is a folder like any other: it may be a class."""
+    if len(parts) == 2 and _SPLITS.get(parts[0].lower()) == "train":
+        return None
+    return next((level for level, folder in enumerate(parts[:-1][:2]) if folder.lower() in _SPLITS), None)
 
 
 def _unwrapped(files: list[File]) -> list[File]:

@@ -14,6 +14,11 @@ from tapwise_lowering.errors import InputError
 _FLIPS = {"horizontal": -1, "vertical": -2, "depth": -3}
 
 
+def looks_channels_last(row: Sequence[int]) -> bool:
+    """Grounds for asking, and never for deciding."""
+    return len(row) in (3, 4) and row[-1] <= 4 < row[0]
+
+
 @dataclass(frozen=True)
 class Windows:
     lead: str
@@ -31,9 +36,9 @@ class Windows:
             raise InputError("augment.flip: only a volume has a depth")
         for name, like in whole.items():
             own = self._sides(like.shape)
-            if sides != self.size and any(a % b for a, b in zip(own, sides, strict=False)):
+            if (self.flips or sides != self.size) and any(a % b for a, b in zip(own, sides, strict=False)):
                 raise InputError(
-                    f"augment.crop: {name!r} has the size {list(own)}, which is no multiple of {list(sides)}"
+                    f"augment: {name!r} has the size {list(own)}, which is no multiple of {list(sides)}"
                 )
         views = {name: np.broadcast_to(np.zeros((), a.dtype), a.shape) for name, a in whole.items()}
         return {n: ShapeDtypeStruct(a.shape, a.dtype) for n, a in self._cut(views, [0] * len(sides)).items()}

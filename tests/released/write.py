@@ -1,0 +1,53 @@
+"""Writes this release's fixtures, into a folder named for its version: `python -m tests.released.write`."""
+
+import json
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import tapwise
+from tapwise_server.process import Server
+from tapwise_server.settings import Settings
+from tests.cluster import Api
+from tests.models import Scaler
+from tests.released import surface
+from tests.support import noise
+
+RECIPE = {"loss": "mse", "batch_size": 2, "steps": 3, "shuffle": False, "checkpoint_every": 1}
+
+
+def write(folder):
+    torch.manual_seed(0)
+    model, x, y = Scaler().eval(), noise(6, 2, 6, 6), noise(6, 3, 12, 12)
+    bundle = tapwise.export(model, (x[:2],), "bundle", dynamic={"x": {0: "batch"}})
+    settings = Settings.model_construct(data_dir=Path("data"), port=0)
+    with Server(settings).in_background() as url, tapwise.Client(url) as client, Api(url) as api:
+        client.alias(client.push(bundle, "scaler", wait=True), "stable")
+        client.train("scaler@1", client.upload_dataset({"x": x, "y": y}), **RECIPE).wait()
+        y[5] = np.nan  # a failed job keeps its checkpoint
+        with suppress(tapwise.JobError):
+            client.train("scaler@1", client.upload_dataset({"x": x, "y": y}), **RECIPE).wait()
+        (folder / "openapi.json").write_text(json.dumps(api.ok("GET", "/openapi.json"), indent=1) + "\n")
+        token = api.ok("POST", "tokens", json={"name": "fixture", "scopes": ["admin"]})["token"]
+    with closing(sqlite3.connect("data/tapwise.db", isolation_level=None)) as database:
+        for table, column in (("tapwise_jobs", "result"), ("tapwise_events", "data")):  # where it was written
+            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, '')", [f"{Path.cwd()}/"])
+        database.execute("VACUUM")
+    shutil.rmtree("data/scratch")
+    for name in ("bundle", "data"):
+        shutil.make_archive(folder / name, "gztar", base_dir=name)
+    (folder / "token.txt").write_text(token + "\n")
+    (folder / "names.txt").write_text("".join(f"{name}\n" for name in sorted(surface.public_names())))
+
+
+if __name__ == "__main__":
+    (destination := Path(__file__).absolute().parent / tapwise.__version__).mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        write(destination)
