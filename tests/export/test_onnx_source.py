@@ -215,7 +215,9 @@ def test_an_old_file_and_a_half_precision_one(export):
     half = parsed("(float16[1, 3] x) => (float16[1, 40] y) { c = Cast<to = 10>(x) y = MatMul(c, w) }", w=w)
     assert signature(export(half, **ONLY_ONNX)) == ["float16[1, 3]", "float16[1, 40]"]
     assert_matches(export(half, widen=True, **ONLY_ONNX).run({"x": noise(1, 3)})["y"], noise(1, 3) @ w)
-    text = "(float[1, 3] x) => (float[1, 40] y) { c = Cast<to = 10>(x) p = MatMul(c, w) s = Sin(p) y = Cast<to = 1>(s) }"
+    text = """(float[1, 3] x) => (float[1, 40] y) {
+      c = Cast<to = 10>(x) p = MatMul(c, w) s = Sin(p) y = Cast<to = 1>(s)
+    }"""
     with pytest.raises(VerificationError, match="--widen"):
         export(parsed(text, w=w * 99), **ONLY_ONNX)
 

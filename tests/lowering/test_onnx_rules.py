@@ -245,7 +245,8 @@ def test_slices_and_integer_arithmetic_are_the_same_at_compile_time():
 @pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "ReduceLogSumExp"])
 def test_a_huge_product_does_not_overflow_an_exponential(op):
     model = parsed(
-        f"(float[8, 9, 13, 13] x) => (float[?, ?] y) {{ m = GlobalAveragePool(x) f = Flatten(m) y = {op}(f) }}"
+        "(float[8, 9, 13, 13] x) => (float[?, ?] y) "
+        f"{{ m = GlobalAveragePool(x) f = Flatten(m) y = {op}(f) }}"
     )
     inputs = {"x": f32(1e13) * noise(8, 9, 13, 13)}
     assert error(onnx_backend.run_model(model, inputs)[0], in_onnx_runtime(model, inputs)[0]) <= 1e-5
