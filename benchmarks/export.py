@@ -74,7 +74,9 @@ def _with_torch_alone(_: str, folder: Path) -> dict[str, Any]:
     kwargs = {name: torch.as_tensor(x) if hasattr(x, "shape") else x for name, x in given.items()}
     shapes = {name: dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) or None for name in kwargs}
     started = time.perf_counter()
-    torch.onnx.export(model.eval(), (), folder / "model.onnx", kwargs=kwargs, dynamic_shapes=shapes, verbose=False)
+    torch.onnx.export(
+        model.eval(), (), folder / "model.onnx", kwargs=kwargs, dynamic_shapes=shapes, verbose=False
+    )
     return {"seconds": time.perf_counter() - started, "peak MB": _peak_mb()}
 
 

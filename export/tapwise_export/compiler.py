@@ -36,7 +36,7 @@ class Compiler(Protocol):
 
 
 class LocalCompiler:
-    """Compiles for the CPU, in the calling process. `one_run` is for a check: it trades speed for compile time."""
+    """Compiles for the CPU, in the calling process. `one_run` trades speed for compile time."""
 
     def __init__(self, one_run: bool = False) -> None:
         self._one_run = one_run

@@ -82,7 +82,9 @@ def _check_in_float64(verifier: Verifier, gradients: Gradients) -> tuple[str, Ch
         # This spares a second capture, unless the model names float32 itself.
         with suppress(TapwiseError):
             capture = replace(verifier.capture, graph=replace(verifier.capture.graph, guards=()))
-            actual = _backward(widening.capture(capture), widening.arrays(source.sample), grads, gradients.wrt)
+            actual = _backward(
+                widening.capture(capture), widening.arrays(source.sample), grads, gradients.wrt
+            )
             return "in float64", compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
         wide = source.in_float64()
     capture = wide.capture()

@@ -19,7 +19,9 @@ def capture(narrow: Capture) -> Capture:
 
     def each(parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(
-            replace(part, dtype=DTYPES["float64"]) if part.dtype is not None and is_float(part.dtype) else part
+            replace(part, dtype=DTYPES["float64"])
+            if part.dtype is not None and is_float(part.dtype)
+            else part
             for part in parts
         )
 

@@ -10,4 +10,6 @@ from tests.real_models import MODELS, assert_exported
 @pytest.mark.parametrize("name", MODELS)
 def test_real_model(name, tmp_path):
     case = MODELS[name]()
-    assert_exported(case, tapwise.export(case.model, (), tmp_path / name, kwargs=case.kwargs, dynamic=case.dynamic))
+    assert_exported(
+        case, tapwise.export(case.model, (), tmp_path / name, kwargs=case.kwargs, dynamic=case.dynamic)
+    )

@@ -73,7 +73,9 @@ def test_a_guard_on_three_axes_with_an_admitted_size(export):
     def function(x):
         return x * 2 if x.numel() != 27 else x + x
 
-    bundle = export(Call(function), noise(4, 5, 6), dynamic={"x": dict(enumerate("dhw"))}, formats=["stablehlo"])
+    bundle = export(
+        Call(function), noise(4, 5, 6), dynamic={"x": dict(enumerate("dhw"))}, formats=["stablehlo"]
+    )
     for x in (noise(3, 3, 3), noise(2, 7, 2)):
         assert_matches(run_stablehlo(bundle, {"x": x})["output"], in_torch(function, x))
     with pytest.raises(Exception, match="symbolic shape constraint"):

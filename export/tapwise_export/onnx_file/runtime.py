@@ -16,7 +16,7 @@ from tapwise_export.storage import Arrays
 MissingKernel = ort.capi.onnxruntime_pybind11_state.NotImplemented
 VERSIONS = {"onnxruntime": str(ort.__version__)}
 RENAMED = "tapwise.renamed_outputs"
-"""In a file's metadata: its names → the bundle's, for the outputs that the model names as it does an input."""
+"""In a file's metadata: its names → the bundle's, for outputs that are named as inputs."""
 
 
 class Session:
@@ -35,7 +35,9 @@ class Session:
         names = [output.name for output in self._session.get_outputs()]
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         values = self._session.run_with_ort_values(names, {name: _to_ort(a) for name, a in arrays.items()})
-        return {self._renamed.get(name, name): _to_numpy(value) for name, value in zip(names, values, strict=True)}
+        return {
+            self._renamed.get(name, name): _to_numpy(value) for name, value in zip(names, values, strict=True)
+        }
 
 
 class Reference:

@@ -92,7 +92,13 @@ def _conv3d(*args: Any) -> Any:
     strides, pads, dilations = ([*values] * (3 // len(values)) for values in geometry)
     batched = len(x.shape) == 5
     y = op.Conv(
-        x if batched else op.Unsqueeze(x, [0]), weight, bias, strides=strides, pads=pads * 2, dilations=dilations, group=groups
+        x if batched else op.Unsqueeze(x, [0]),
+        weight,
+        bias,
+        strides=strides,
+        pads=pads * 2,
+        dilations=dilations,
+        group=groups,
     )
     return y if batched else op.Squeeze(y, [0])
 
@@ -116,7 +122,7 @@ def _cdist(*args: Any) -> Any:
 
 
 def _pdist(*args: Any) -> Any:
-    x, order = [*args, 2][:2]
+    x, order = args[0], args[1] if len(args) > 1 else 2
     first, second = (op.Gather(x, _ints(*rows)) for rows in np.triu_indices(int(x.shape[0]), 1))
     return _lengths(op.Sub(first, second), order)
 
