@@ -17,6 +17,8 @@ from tapwise_lowering.rules.registry import aten
 from tapwise_lowering.taps.algebra import Size
 
 Ints = Sequence[int]
+_ONE_PASS_UP_TO = 9
+"""Places in a window. A larger one takes its maximum an axis at a time: Σk slices to compile, not Πk."""
 
 
 def _count(size: Size, span: int, stride: int, padding: int, ceil_mode: bool) -> Size:
@@ -48,6 +50,10 @@ def _members(x: Array, kernel: Ints, stride: Ints, dilation: Ints) -> Iterator[A
         yield lax.slice(x, [0] * lead + starts, [*x.shape[:lead], *stops], [*[1] * lead, *stride])
 
 
+def _only(axis: int, values: Ints) -> Ints:
+    return [value if number == axis else 1 for number, value in enumerate(values)]
+
+
 def _max_pool(
     rank: int,
     x: Array,
@@ -66,15 +72,16 @@ def _max_pool(
     )
     lowest = -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     positions = lax.iota(np.int64, math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
-    members = zip(
-        _members(_padded(x, pads, lowest), kernel, stride, dilation),
-        _members(_padded(positions, pads, -1), kernel, stride, dilation),
-        strict=True,
-    )
-    best, index = next(members)
-    for value, position in members:
-        wins = (value > best) | jnp.isnan(value)
-        best, index = jnp.where(wins, value, best), jnp.where(wins | (index < 0), position, index)
+    best, index = _padded(x, pads, lowest), _padded(positions, pads, -1)
+    passes = [(kernel, stride)]
+    if math.prod(kernel) > _ONE_PASS_UP_TO:  # the last axis first, so that the same one of equal values wins
+        passes = [(_only(axis, kernel), _only(axis, stride)) for axis in reversed(range(rank))]
+    for window, step in passes:
+        members = zip(*(_members(y, window, step, dilation) for y in (best, index)), strict=True)
+        best, index = next(members)
+        for value, position in members:
+            wins = (value > best) | jnp.isnan(value)
+            best, index = jnp.where(wins, value, best), jnp.where(wins | (index < 0), position, index)
     return best, jnp.broadcast_to(index, best.shape)
 
 
@@ -93,7 +100,7 @@ def _avg_pool(
 
     def sums(padded: Array) -> Array:
         for axis in range(rank):  # one axis at a time: Σk slices, not Πk
-            window, step = ([v[a] if a == axis else 1 for a in range(rank)] for v in (kernel, stride))
+            window, step = _only(axis, kernel), _only(axis, stride)
             padded = reduce(operator.add, _members(padded, window, step, [1] * rank))
         return padded
 
