@@ -81,9 +81,8 @@ def depth_anything():
             # The library's own start gives depths near 0, which any tolerance would pass.
             torch.nn.init.kaiming_normal_(layer.weight)
     model.head.conv3.weight.data.abs_()
-    return Case(
-        model, {"pixel_values": torch.randn(2, 3, 112, 140)}, {"pixel_values": PICTURES}, (1, 3, 168, 98)
-    )
+    # Its head takes `int()` of the height and width, which fixes them.
+    return Case(model, {"pixel_values": torch.randn(2, 3, 112, 140)}, {"pixel_values": BATCH}, (4, 3, 112, 140))
 
 
 def segresnet_3d():
