@@ -4,6 +4,7 @@ import iree.compiler
 import iree.runtime
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 
 from tapwise import GuardError, InputError
@@ -80,6 +81,13 @@ def test_a_guard_on_three_axes_with_an_admitted_size(export):
         assert_matches(run_stablehlo(bundle, {"x": x})["output"], in_torch(function, x))
     with pytest.raises(Exception, match="symbolic shape constraint"):
         run_stablehlo(bundle, {"x": noise(1, 3, 9)})
+
+
+def test_patches_of_a_dynamic_size_stay_symbolic(export):
+    model, x = torch.nn.Conv2d(2, 3, 4, 4), noise(1, 2, 13, 22)
+    bundle = export(model, noise(1, 2, 8, 12), dynamic={"input": {2: "h", 3: "w"}}, formats=["stablehlo"])
+    assert_matches(run_stablehlo(bundle, {"input": x})["output"], in_torch(model, x))
+    assert not stablehlo_file(bundle, "cpu", "backward").concrete_because
 
 
 def test_bad_arguments(unet):

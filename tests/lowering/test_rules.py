@@ -104,6 +104,7 @@ FAMILIES = {
     },
     "convolution": {
         "strided": lambda x: F.conv2d(x, x[:, :2, :3, :2], x[:, 0, 0, 0], (2, 1), (1, 2), (1, 2), groups=2),
+        "patches": lambda x: F.conv2d(x.repeat(1, 1, 2, 2), x[..., :5, :4], stride=(5, 4)),
         "pointwise": lambda x: F.conv2d(x, x[:, :, :1, :1], stride=2),
         "volume": lambda x: F.conv3d(x[None], x[None, :, :2, :3, :2], padding=1),
         "same": lambda x: F.conv1d(x[0], x[1, :, :, :4], padding="same"),

@@ -1,7 +1,4 @@
-"""A convolution as one matrix product for each place in its filter.
-
-On a CPU, XLA has a fast float64 product, but runs a float64 convolution as plain loops.
-"""
+"""Convolutions as matrix products, where XLA's own are slow."""
 
 from collections.abc import Sequence
 
@@ -9,6 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+
+def by_patches(x: Array, weight: Array, precision: lax.Precision) -> Array:
+    """For windows that tile the input, as a vision transformer's do.
+
+    A convolution's backward pass would spread the gradient out with zeros: 256 times the work for 16 × 16.
+    """
+    (batch, channels, *sizes), window = x.shape, weight.shape[2:]
+    tiles = [(size // k, k) for size, k in zip(sizes, window, strict=True)]
+    crops = [(0, count * k - size, 0) for (count, k), size in zip(tiles, sizes, strict=True)]
+    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *crops])
+    x = x.reshape(batch, channels, *(size for tile in tiles for size in tile))
+    inside = [1, *range(3, x.ndim, 2)], [*range(1, weight.ndim)]
+    return jnp.moveaxis(jnp.tensordot(x, weight, inside, precision=precision), -1, 1)
 
 
 def by_products(
@@ -21,7 +32,10 @@ def by_products(
     feature_group_count: int,
     lhs_dilation: Sequence[int] | None = None,
 ) -> Array:
-    """The arguments of `lax.conv_general_dilated`, with channels first."""
+    """One product for each place in the filter. On a CPU, XLA runs a float64 convolution as plain loops.
+
+    It takes the arguments of `lax.conv_general_dilated`, with channels first.
+    """
     (outputs, channels, *window), groups = weight.shape, feature_group_count
     spread = [(*pad, step - 1) for pad, step in zip(padding, lhs_dilation or [1] * len(window), strict=True)]
     x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *spread])

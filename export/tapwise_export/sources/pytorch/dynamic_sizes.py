@@ -1,4 +1,4 @@
-"""Keeps sizes dynamic in the few ops for which PyTorch's own tracing fixes them."""
+"""Other forms of the few ops for which PyTorch's own tracing fixes a size, or fails."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,10 +77,18 @@ def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: bool |
     return grid.to(theta.dtype)
 
 
+def _attention(*args: Any, **options: Any) -> torch.Tensor:
+    """With a learnt mask, the ONNX exporter's passes pick kernels of different layouts, and a view fails."""
+    y = F.scaled_dot_product_attention(*args, **options)
+    mask = args[3] if len(args) > 3 else options.get("attn_mask")
+    return y.clone(memory_format=torch.contiguous_format) if mask is not None and mask.requires_grad else y
+
+
 _REWRITES: dict[Any, Callable[..., torch.Tensor]] = {
     F.adaptive_avg_pool1d: _average_1d,
     F.interpolate: _interpolate,
     F.affine_grid: _affine_grid,
+    F.scaled_dot_product_attention: _attention,
     **recurrent.REWRITES,
 }
 

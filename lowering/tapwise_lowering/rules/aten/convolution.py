@@ -1,5 +1,6 @@
 """Convolutions, plain and transposed, in 1 to 3 dimensions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,13 @@ from jax import Array, lax
 
 from tapwise_lowering import tuning
 from tapwise_lowering.dtypes import accumulator
-from tapwise_lowering.kernels.product_convolution import by_products
+from tapwise_lowering.kernels.product_convolution import by_patches, by_products
 from tapwise_lowering.kernels.volume_convolution import by_slices
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.registry import aten
+
+_PATCH_FROM = 16
+"""Places in a window, from which windows that tile the input become one matrix product."""
 
 
 def per_axis(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
@@ -45,8 +49,12 @@ def convolution(
         margins = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
         pads = [(margin, margin + more) for margin, more in zip(margins, extra, strict=True)]
         geometry = {"window_strides": (1,) * rank, "padding": pads, "lhs_dilation": stride}
+    plain = (groups, transposed, max(padding), max(dilation)) == (1, False, 0, 1)
+    tiles = plain and stride == weight.shape[2:]
 
     def convolve(x: Array, weight: Array, precision: lax.Precision) -> Array:
+        if tiles and math.prod(stride) >= _PATCH_FROM:
+            return by_patches(x, weight, precision)
         if (work.name, tuning.platform()) == ("float64", "cpu"):
             return by_products(x, weight, rhs_dilation=dilation, feature_group_count=groups, **geometry)
         if (rank, groups, transposed, tuning.platform()) == (3, 1, False, "cpu"):
