@@ -1,6 +1,7 @@
 """A graph's dynamic axes as JAX's symbolic sizes, with its guards as their constraints."""
 
 import math
+import re
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -14,6 +15,8 @@ from tapwise_lowering.graph import Graph
 from tapwise_lowering.sizes import below, is_symbolic
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MOST_TERMS = 12
+"""Of a guard's polynomial. JAX's time to compare it with another is exponential in their number."""
 
 
 def symbolic_sizes(graph: Graph, sample: Mapping[str, int]) -> dict[str, Any]:
@@ -23,7 +26,9 @@ def symbolic_sizes(graph: Graph, sample: Mapping[str, int]) -> dict[str, Any]:
         reach = range(1, sample[axis] + guards.SEARCH_DISTANCE)
         valid = [*guards.valid_sizes(graph.guards, sample, axis, reach)] or [sample[axis]]
         # JAX can prove a skip connection's sizes equal only if the input's is written as 4*k.
-        multiple = math.gcd(*(size - sample[axis] for size in valid)) or 1
+        multiple = math.gcd(*(size - sample[axis] for size in valid if size > 1)) or 1
+        # A size of 1 may have been admitted outside that pattern. The module then refuses it.
+        valid = [size for size in valid if (size - sample[axis]) % multiple == 0]
         offset = valid[0] - multiple * max(valid[0] // multiple, 1)
         variable = axis if multiple == 1 else f"{axis}_by_{multiple}"
         forms[axis] = f"{multiple}*{variable} + {offset}".replace("+ -", "- ")
@@ -47,6 +52,8 @@ def symbolic_sizes(graph: Graph, sample: Mapping[str, int]) -> dict[str, Any]:
 
 def _distance(a: Any, b: Any) -> Any:
     """0 where they are equal, and above 0 elsewhere. JAX takes exponential time over nested maxima."""
+    if len(re.findall(" [+-] ", str(a - b))) >= _MOST_TERMS:
+        raise NotSymbolicError("a guard of the model has too many terms to be asserted in the module")
     return a - b if below(b, a + 1) else b - a if below(a, b + 1) else (a - b) * (a - b)
 
 

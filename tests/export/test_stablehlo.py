@@ -90,6 +90,14 @@ def test_patches_of_a_dynamic_size_stay_symbolic(export):
     assert not stablehlo_file(bundle, "cpu", "backward").concrete_because
 
 
+def test_an_admitted_size_of_one_leaves_the_others_a_multiple(export):
+    def skip(x):
+        return F.interpolate(x[..., ::2], scale_factor=2) + x
+
+    bundle = export(Call(skip), noise(1, 1, 8), dynamic={"x": {2: "n"}}, formats=["stablehlo"])
+    assert stablehlo_file(bundle, "cpu", "forward").shapes == {"x": [1, 1, "2*n_by_2"]}
+
+
 def test_bad_arguments(unet):
     with pytest.raises(InputError, match=r"unknown platform 'gpu'.*'cuda'"):
         unet[1].stablehlo("gpu", "forward")
