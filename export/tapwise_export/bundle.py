@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from tapwise_export import stablehlo, storage
+from tapwise_export import stablehlo, storage, type_check
 from tapwise_export.archive import MANIFEST, check_is_bundle, is_inside
 from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import BundleError
@@ -192,6 +192,7 @@ class Bundle:
             LookupError,
             TypeError,
             AttributeError,
+            ArithmeticError,
             RecursionError,
             SafetensorError,
         ) as error:
@@ -253,8 +254,10 @@ def _read_manifest(path: Path) -> Manifest:
             f"{path.parent} has bundle format {data['format_version']}, and this release reads "
             f"format {FORMAT_VERSION}. Upgrade Tapwise."
         )
-    return Manifest.from_json(data)
+    type_check.check(manifest := Manifest.from_json(data), Manifest, "manifest")
+    return manifest
 
 
 def _read_graph(path: Path) -> Graph:
-    return Graph.from_json(json.loads(path.read_bytes()))
+    type_check.check(graph := Graph.from_json(json.loads(path.read_bytes())), Graph, "graph")
+    return graph

@@ -1,6 +1,7 @@
 """The StableHLO files: one portable artifact for each platform and direction."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from tapwise_lowering.rules.stablehlo import is_not_differentiable
 from tapwise_lowering.signature import shape_at
 
 DIRECTIONS = ("forward", "backward")
+_FRAMES = "jax_traceback_in_locations_limit"
 NO_GRADIENT = "no float output depends on a float input or a parameter"
 OPEN_LOOP = "the model has a loop whose number of turns depends on the data, and that cannot be run backwards"
 
@@ -63,11 +65,22 @@ class Modules:
         return files
 
 
+@contextmanager
+def without_paths() -> Iterator[None]:
+    """JAX writes a traceback beside each op, and the exporter's paths would travel with the bundle."""
+    before = jax.config.values[_FRAMES]
+    jax.config.update(_FRAMES, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(_FRAMES, before)
+
+
 def lower(
     program: Program, sizes: Mapping[str, Any], platform: str, jitted: Any = None
 ) -> jax.export.Exported:
     # One platform a module: with several, it gains an argument that only JAX knows how to fill.
-    with full_width():
+    with full_width(), without_paths():
         export = jax.export.export(jitted or program.jitted(), platforms=[platform])
         return export(*program.abstract_arguments(sizes))
 

@@ -78,6 +78,8 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int) and (base.bit_length() - 1) * exponent > 1024:
+        raise OverflowError("a size is raised to a vast power")  # Python would work at it for hours
     exact = _integral if isinstance(exponent, int) and exponent >= 0 else _concrete
     return exact(operator.pow)(base, exponent)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tapwise.cli import main
+from tests import onnx_files
 from tests.support import assert_matches, in_torch, noise
 
 MODEL = """
@@ -130,6 +131,11 @@ def test_inspect_lists_each_strategy_and_bench_times_both_engines(tapwise, scale
     xla, runtime = json.loads(tapwise("bench", path, "--shape", "batch=3", "--seconds", 0, "--json")[1])
     assert (xla["engine"], runtime["engine"], runtime["sizes"]) == ("xla", "onnxruntime", {"batch": 3})
     assert runtime["error"] < 1e-5
+
+
+def test_an_onnx_file_has_its_own_dtypes(tapwise, tmp_path):
+    path = onnx_files.saved(onnx_files.parsed("(float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path)
+    assert "is float32, and not float16" in tapwise("export", path, "-o", "m", "--input", "x=float16:4")[2]
 
 
 def test_doctor_says_what_is_missing_and_creates_nothing(tapwise, tmp_path, monkeypatch):

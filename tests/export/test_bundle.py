@@ -5,6 +5,7 @@ import copy
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -337,3 +338,8 @@ def test_a_folder_that_is_replaced_never_gives_the_old_graph_new_weights(scalers
     shutil.copytree(second.path, opened.path)
     with pytest.raises(tapwise.BundleError, match="has changed since the bundle was opened"):
         opened.run({"x": noise(2, 2, 6, 6)})
+
+
+def test_no_file_names_the_folders_of_whoever_exported_it(scalers):
+    checkout, files = str(Path(__file__).parents[2]).encode(), scalers[0][1].manifest.files
+    assert [name for name in files if checkout + b"/" in (scalers[0][1].path / name).read_bytes()] == []

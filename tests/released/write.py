@@ -33,15 +33,16 @@ def write(folder):
         y[5] = np.nan  # a failed job keeps its checkpoint
         with suppress(tapwise.JobError):
             client.train("scaler@1", client.upload_dataset({"x": x, "y": y}), **RECIPE).wait()
-        (folder / "openapi.json").write_text(json.dumps(api.ok("GET", "/openapi.json"), indent=1) + "\n")
+        (folder / "openapi.json").write_text(json.dumps(api.ok("GET", "/openapi.json")) + "\n")
         token = api.ok("POST", "tokens", json={"name": "fixture", "scopes": ["admin"]})["token"]
     with closing(sqlite3.connect("data/tapwise.db", isolation_level=None)) as database:
         for table, column in (("tapwise_jobs", "result"), ("tapwise_events", "data")):  # where it was written
             database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, '')", [f"{Path.cwd()}/"])
         database.execute("VACUUM")
-    shutil.rmtree("data/scratch")
+    for name in ("scratch", "store/executables"):  # native code for one CPU, which a server compiles again
+        shutil.rmtree(f"data/{name}")
     for name in ("bundle", "data"):
-        shutil.make_archive(folder / name, "gztar", base_dir=name)
+        shutil.make_archive(str(folder / name), "gztar", base_dir=name)
     (folder / "token.txt").write_text(token + "\n")
     (folder / "names.txt").write_text("".join(f"{name}\n" for name in sorted(surface.public_names())))
 

@@ -29,6 +29,8 @@ class Declared:
     """Seeded noise of each shape."""
     dynamic: dict[str, dict[int, str]] = field(default_factory=dict)
     limits: dict[str, dict[str, int]] = field(default_factory=dict)
+    typed: list[str] = field(default_factory=list)
+    """The inputs whose dtype was given."""
 
 
 def named(options: Sequence[str], example: str) -> dict[str, str]:
@@ -49,6 +51,7 @@ def declared_inputs(options: Sequence[str]) -> Declared:
         dtype, shape = DTYPES["float32"], []
         if found := re.match(rf"{_DTYPE}\s*[:\[]", text) or re.search(rf"[:@]\s*{_DTYPE}$", text):
             dtype, text = dtype_named(found[1]), text[: found.start()] + text[found.end() :]
+            declared.typed.append(name)
         for number, part in enumerate(text.strip("[]() ").rstrip(", ").split(",")):
             axis = _AXIS.fullmatch(re.sub(r"\s*(:|%|\.\.)\s*", r"\1", part.strip()))
             limits = {key: int(axis[key]) for key in ("min", "max", "multiple") if axis and axis[key]}

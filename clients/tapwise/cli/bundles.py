@@ -113,14 +113,18 @@ def _from_python(
 def _from_onnx(
     source: str, output: Path, declared: "Declared", sample: Path | None, steps: Any, **options: Any
 ) -> "Bundle":
-    """The file gives each dtype, so --input gives only the shape."""
+    """The file gives each dtype, so one in --input must be the same."""
     from tapwise_export import samples
     from tapwise_export.sources.onnx.exporting import export_onnx, noise_for
+    from tapwise_lowering.errors import InputError
 
     file, shapes = Path(source).expanduser(), {name: array.shape for name, array in declared.sample.items()}
     dynamic, arrays = declared.dynamic if shapes else None, {}
+    likes = noise_for(file, shapes, options["widen"]) if sample or declared.typed else {}
+    for name in declared.typed:
+        if (given := declared.sample[name].dtype) != likes.get(name, declared.sample[name]).dtype:
+            raise InputError(f"--input {name}: the file's input is {likes[name].dtype}, and not {given}")
     if sample is not None:
-        likes = noise_for(file, shapes, options["widen"])
         arrays = samples.read(sample.expanduser(), likes, "", steps)
         described = {name: likes[name] for name in shapes if name in arrays}
         samples.check_against(arrays, described, declared.dynamic)

@@ -22,6 +22,7 @@ from tapwise_export.sources.axes import Dynamic, Limits, input_specs, limited
 from tapwise_export.sources.formulas import expression_of
 from tapwise_export.sources.jax import to_onnx
 from tapwise_export.sources.jax.models import Model, is_array, path_name, with_leaves
+from tapwise_export.stablehlo import without_paths
 from tapwise_export.storage import Arrays
 from tapwise_export.symbolic_sizes import symbolic_sizes
 from tapwise_lowering import guards
@@ -156,7 +157,7 @@ class JaxSource:
         graph = limited(Capture(bare, {}, {}, sizes), self._limits, self.sample).graph
         symbolic = symbolic_sizes(graph, sizes) if sizes else {}
         advice = " with those dynamic axes (limits= can give one a multiple or a minimum)" if sizes else ""
-        with self._mode(f"cannot be exported{advice}"):
+        with self._mode(f"cannot be exported{advice}"), without_paths():
             arguments = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in self._weights.values()]
             arguments += [jax.ShapeDtypeStruct(shape_at(spec, symbolic), spec.dtype) for spec in specs]
             exported = jax.export.export(jax.jit(self._flat), platforms=PLATFORMS)(*arguments)
