@@ -1,13 +1,15 @@
 """What a server counts: for Prometheus, and for Triton's statistics extension."""
 
 import time
+from bisect import bisect_left
 from collections import Counter as Counts
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from tapwise_server.jobs.board import Board
@@ -15,25 +17,7 @@ from tapwise_server.store.database import Outage
 from tapwise_server.store.versions import Version
 
 STAGES = ("decode", "wait", "compute", "encode", "total")
-_SECONDS = (
-    0.0001,
-    0.00025,
-    0.0005,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    10,
-    60,
-    300,
-)
+_SECONDS = (*(float(f"{first}e{power}") for power in range(-4, 1) for first in (1, 2.5, 5)), 10, 60, 300)
 _TRITON_STAGES = ("compute_input", "queue", "compute_infer", "compute_output", "success")
 
 
@@ -44,9 +28,8 @@ class Meters:
         registry.register(_Pool(board))
         common: dict[str, Any] = {"namespace": "tapwise", "registry": registry}
         self.responses = Counter("responses", "Answers, by status.", ["status"], **common)
-        self.seconds = Histogram(
-            "request_seconds", "Of a model's calls, by stage.", ["model", "stage"], buckets=_SECONDS, **common
-        )
+        self.seconds = _Latencies()
+        registry.register(self.seconds)
         self.rows = Histogram(
             "batch_rows",
             "Rows in one run, without padding.",
@@ -79,7 +62,7 @@ class Tally:
 
     def __init__(self, version: Version, meters: Meters) -> None:
         self.version, name = version, version.model
-        self._seconds = [meters.seconds.labels(name, stage).observe for stage in STAGES]
+        self._seconds = meters.seconds.of(name)
         self._rows = meters.rows.labels(name).observe
         self.compiles = meters.compiles.labels(name)
         self.in_memory, self.in_pool = (meters.hits.labels(name, cache) for cache in ("memory", "pool"))
@@ -93,7 +76,8 @@ class Tally:
         self._count, self._last = self._count + 1, time.time()
         for stage, value in enumerate(seconds):
             self._sums[stage] += value
-            self._seconds[stage](value)
+            (bins := self._seconds[stage])[bisect_left(_SECONDS, value)] += 1
+            bins[-1] += value
 
     def failed(self, seconds: float) -> None:
         self._failures, self._failed_seconds = self._failures + 1, self._failed_seconds + seconds
@@ -128,6 +112,27 @@ class Tally:
 
 def _duration(count: int, seconds: float) -> dict[str, int]:
     return {"count": count, "ns": int(seconds * 1e9)}
+
+
+class _Latencies(Collector):
+    """Only the event loop counts here, so it needs none of the locks that make a `Histogram` slow."""
+
+    def __init__(self) -> None:
+        self._models: dict[str, list[list[float]]] = {}
+
+    def of(self, model: str) -> list[list[float]]:
+        """For each stage: a count for each bound, one for what is beyond them, and the sum."""
+        return self._models.setdefault(model, [[0.0] * (len(_SECONDS) + 2) for _ in STAGES])
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(
+            "tapwise_request_seconds", "Of a model's calls.", labels=["model", "stage"]
+        )
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        for model, stages in list(self._models.items()):
+            for stage, (*counts, total) in zip(STAGES, stages, strict=True):
+                family.add_metric([model, stage], list(zip(bounds, accumulate(counts), strict=True)), total)
+        yield family
 
 
 class _Pool(Collector):
