@@ -73,11 +73,12 @@ def ask(connection: http.client.HTTPConnection, kind: str, case: Case, name: str
 
 
 def _probe(address: str, pipe: Connection) -> None:
-    connection, times = http.client.HTTPConnection(address), []
+    times = []
     pipe.send("started")
     while not pipe.poll(0.02):
         started_at = time.perf_counter()
-        connection.request("GET", "/v2/health/ready")
+        connection = http.client.HTTPConnection(address)  # a new one each time, as an orchestrator's
+        connection.request("GET", "/v2/health/ready", headers={"Connection": "close"})
         times.append((json.loads(connection.getresponse().read())["ready"], time.perf_counter() - started_at))
     pipe.send(times)
 

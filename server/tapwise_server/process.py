@@ -17,12 +17,11 @@ from tapwise_export.compiling.ownership import owned
 from tapwise_export.compiling.targets import Target
 from tapwise_lowering.errors import InputError
 from tapwise_server.api.app import create_app
-from tapwise_server.api.connection import Connection
+from tapwise_server.api.listener import Listener
 from tapwise_server.jobs.companion import companion
 from tapwise_server.services import Services
 from tapwise_server.serving import folders
 from tapwise_server.serving.models import Models
-from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.settings import Settings
 from tapwise_server.store.store import Store
 from tapwise_server.store.tokens import Tokens, own_secret
@@ -64,14 +63,14 @@ class Server:
                 proxy_headers=False,
                 server_header=False,
                 lifespan="off",
-                http=Connection,
                 ws="none",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
                 ssl_certfile=settings.tls_cert,
                 ssl_keyfile=settings.tls_key,
             )
-            self._uvicorn = _Uvicorn(config, models.shutdown)
+            # Told of the shutdown, or a stream of events would hold the server open.
+            self._uvicorn = Listener(config, self._socket, models.shutdown.begin)
             self._held = held.pop_all()
 
     @property
@@ -82,7 +81,7 @@ class Server:
     def run(self) -> None:
         """Serve until SIGINT or SIGTERM, finish the requests in flight, and release everything."""
         with self._held:
-            self._uvicorn.run([self._socket])
+            self._uvicorn.run()
 
     @contextmanager
     def in_background(self) -> Iterator[str]:
@@ -94,16 +93,6 @@ class Server:
         finally:
             self._uvicorn.should_exit = True
             thread.join()
-
-
-class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, shutdown: Shutdown) -> None:
-        super().__init__(config)
-        self._shutdown = shutdown
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._shutdown.begin()  # or a stream of events would hold the server open
-        await super().shutdown(sockets)
 
 
 def tune_process() -> None:

@@ -4,12 +4,14 @@ import json
 import re
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
+from pydantic_core import from_json
 
 from tapwise_export.archive import CHUNK
 from tapwise_export.errors import TooLargeError
@@ -69,9 +71,11 @@ def parse_storable(text: bytes, max_depth: int, what: str = "the body") -> Any:
 def parse(text: bytes, max_depth: int, advice: str = "", what: str = "the body") -> Any:
     if _is_deeper(text, max_depth):
         raise InputError(f"{what} is nested deeper than the limit of {max_depth}; --max-json-depth sets it")
+    if len(text) <= _LONG_JSON:
+        with suppress(ValueError):  # the standard parser also reads a BOM and UTF-16, and says what is wrong
+            return from_json(text, allow_inf_nan=True)
     try:
-        # The standard parser, since clients write NaN and Infinity bare. It holds the interpreter's lock
-        # until it calls back into Python.
+        # A parser holds the interpreter's lock until it calls back into Python.
         if len(text) > _LONG_JSON:
             return json.loads(text, parse_float=lambda s: float(s), parse_int=lambda s: int(s))
         return json.loads(text)

@@ -18,7 +18,7 @@ from tapwise_export.program import GRAD, Gradients
 from tapwise_export.storage import Arrays
 from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_server.api import body, files, messages
-from tapwise_server.api.exchange import Answer, Budget, Exchange
+from tapwise_server.api.exchange import Answer, Budget, Exchange, Watch
 from tapwise_server.api.messages import Asked, InferenceRequest
 from tapwise_server.errors import UnavailableError
 from tapwise_server.serving.model import Key, Model
@@ -30,6 +30,7 @@ T = TypeVar("T")
 TIMEOUT_HEADER = "Request-Timeout"
 _QUICK_BYTES, _QUICK_VALUES = 1 << 14, 1 << 10
 """More JSON than this is read or written on a thread, so that the event loop stays free."""
+_MODELS_A_REQUEST = 16
 _FILE_THREADS, _FILES_A_MODEL, _CODEC_THREADS = 256, 16, 2
 
 
@@ -61,7 +62,7 @@ class Calls:
             content = await exchange.read(self._settings.max_body_mb << 20, self._budget)
             arrived = time.monotonic()
             ticket = Ticket(arrived + _seconds(exchange, self._settings.deadline_seconds))
-            with exchange.watched(ticket):
+            with Watch(exchange, ticket):
                 if encoding := exchange.header(b"content-encoding"):
                     content = await self._aside(body.inflate, content, encoding, self._max_inflated)
                     exchange.hold(content.size, self._budget)
@@ -104,33 +105,41 @@ class Calls:
     ) -> Answer:
         if request is None and messages.LENGTH_KEY in exchange.headers:
             request = messages.raw_request(model.graph, content.size)
-        if request is None or (
-            verb == "infer" and any(entry.datatype == "BYTES" for entry in request.inputs)
-        ):
+        known = request.checked.get(model.identity) if request and verb == "infer" else None
+        if request and known and known.size == content.size:
+            results = await self._scheduler.run(model, known.key, known.inputs(content), ticket)
+            ran, answer = time.monotonic(), known.answer(model.version, request.id, results)
+        elif request is None or (verb == "infer" and any(e.datatype == "BYTES" for e in request.inputs)):
             answer = await self._of_files(exchange, model, request, content, ticket)
             ran = time.monotonic()
         else:
-            decode = partial(
-                _forward if verb == "infer" else _backward, model, request, content, self._max_tensor
-            )
-            is_long = any(entry.data and math.prod(entry.shape) > _QUICK_VALUES for entry in request.inputs)
-            call = await self._aside(decode) if is_long else decode()
-            results = await self._scheduler.run(model, call.key, call.inputs, ticket)
-            ran = time.monotonic()
-            if call.sources:
-                results = {name: results[source] for name, source in call.sources.items()}
-            encode = partial(messages.encode, model.version, request.id, call.asked, results, model.labels)
-            is_long = any(
-                results[name].size > _QUICK_VALUES and (asked.classes or not asked.binary)
-                for name, asked in call.asked.items()
-            )
-            answer = await self._aside(encode) if is_long else encode()
+            ran, answer = await self._of_tensors(model, verb, request, content, ticket)
         if encoding := exchange.wanted_encoding():
             answer = await self._aside(answer.compressed, encoding)
         now = time.monotonic()
         decoding = max(0, ran - arrived - ticket.waited - ticket.computed)
         model.tally.answered(decoding, ticket.waited, ticket.computed, now - ran, now - arrived)
         return answer
+
+    async def _of_tensors(
+        self, model: Model, verb: str, request: InferenceRequest, content: Pieces, ticket: Ticket
+    ) -> tuple[float, Answer]:
+        """Also when its run ended."""
+        decode = partial(
+            _forward if verb == "infer" else _backward, model, request, content, self._max_tensor
+        )
+        is_long = any(entry.data and math.prod(entry.shape) > _QUICK_VALUES for entry in request.inputs)
+        call = await self._aside(decode) if is_long else decode()
+        results = await self._scheduler.run(model, call.key, call.inputs, ticket)
+        ran = time.monotonic()
+        if call.sources:
+            results = {name: results[source] for name, source in call.sources.items()}
+        encode = partial(messages.encode, model.version, request.id, call.asked, results, model.labels)
+        is_long = any(
+            results[name].size > _QUICK_VALUES and (asked.classes or not asked.binary)
+            for name, asked in call.asked.items()
+        )
+        return ran, await self._aside(encode) if is_long else encode()
 
     async def _of_files(
         self,
@@ -194,7 +203,12 @@ def _seconds(exchange: Exchange, most: float) -> float:
 def _forward(model: Model, request: InferenceRequest, tail: Pieces, limit: int) -> Call:
     asked = messages.asked_outputs(request, model.output_dtypes)
     key, _ = model.bind(messages.shapes(request))
-    return Call(key, messages.inputs(request, model.input_dtypes, tail, limit), asked)
+    inputs = messages.inputs(request, model.input_dtypes, tail, limit)
+    if checked := messages.Checked.of(request, key, asked, model.input_dtypes):
+        if len(request.checked) > _MODELS_A_REQUEST:
+            request.checked.clear()
+        request.checked[model.identity] = checked
+    return Call(key, inputs, asked)
 
 
 def _backward(model: Model, request: InferenceRequest, tail: Pieces, limit: int) -> Call:

@@ -2,23 +2,22 @@
 
 import asyncio
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from tapwise_server.api.body import WINDOW_BITS, check_size
-from tapwise_server.api.connection import HOLD_HEAD
+from tapwise_server.api.connection import Connection
 from tapwise_server.errors import BusyError
 from tapwise_server.serving.payloads import Pieces
 from tapwise_server.serving.scheduler import Ticket
 
+_ID = b"x-request-id"
 _ONE_WRITE = 1 << 16
 _SLICE = 1 << 20
-_WATCH_AFTER_SECONDS = 0.02
-"""A quicker request is answered for less than it would cost to watch its connection."""
+_ENCODINGS = {name.encode(): name for name in WINDOW_BITS}
 
 
 class Answer(NamedTuple):
@@ -44,7 +43,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, made_id: str) -> None:
         self.scope, self.receive, self._send = scope, receive, send
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.header(b"x-request-id")
+        given = self.header(_ID)
         self.id = (
             given if given and len(given) <= 128 and given.isascii() and given.isprintable() else made_id
         )
@@ -58,7 +57,7 @@ class Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.id.encode())]
+            message["headers"] = [*message.get("headers", ()), (_ID, self.id.encode())]
         await self._send(message)
 
     async def read(self, limit: int, budget: Budget) -> Pieces:
@@ -91,47 +90,50 @@ class Exchange:
     def release(self, budget: Budget) -> None:
         budget.held -= self._held
 
-    @contextmanager
-    def watched(self, ticket: Ticket) -> Iterator[None]:
-        """If the client goes, the block ends with `ClientDisconnect`, and its queued work is dropped."""
-        task, watchers = asyncio.current_task(), []
-        assert task is not None
-
-        async def watch() -> None:
-            if (await self.receive())["type"] == "http.disconnect":
-                ticket.is_gone = True
-                task.cancel()
-
-        loop = task.get_loop()
-        timer = loop.call_later(_WATCH_AFTER_SECONDS, lambda: watchers.append(loop.create_task(watch())))
-        try:
-            yield
-        except asyncio.CancelledError:
-            if ticket.is_gone and task.uncancel() == 0:
-                raise ClientDisconnect from None
-            raise
-        finally:
-            timer.cancel()
-            for watcher in watchers:
-                watcher.cancel()
-
     def wanted_encoding(self) -> str | None:
         """Only if it is the one named. Most clients list several unasked, and tensors shrink slowly."""
-        named = (self.header(b"accept-encoding") or "").strip().lower()
-        return named if named in WINDOW_BITS else None
+        named = self.headers.get(b"accept-encoding")
+        return _ENCODINGS.get(named.strip().lower()) if named else None
 
     async def answer(self, answer: Answer) -> None:
         size = sum(map(len, answer.parts))
-        headers = [*answer.headers, (b"content-length", b"%d" % size)]
-        if size <= _ONE_WRITE:
-            self.scope["state"][HOLD_HEAD]()
-        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
-        if size <= _ONE_WRITE:
-            await self._send({"type": "http.response.body", "body": b"".join(answer.parts)})
+        headers = [*answer.headers, (b"content-length", b"%d" % size), (_ID, self.id.encode())]
+        self.status = 200
+        if size <= _ONE_WRITE and Connection.of(self.scope).answer_at_once(self.scope, headers, answer.parts):
             return
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         for view in (memoryview(part) for part in answer.parts):
             for start in range(0, len(view), _SLICE):
                 await self._send(
                     {"type": "http.response.body", "body": view[start : start + _SLICE], "more_body": True}
                 )
         await self._send({"type": "http.response.body"})
+
+
+class Watch:
+    """If the client goes, the block ends with `ClientDisconnect`, and its queued work is dropped."""
+
+    __slots__ = ("_connection", "_task", "_ticket")
+
+    def __init__(self, exchange: Exchange, ticket: Ticket) -> None:
+        self._connection = Connection.of(exchange.scope)
+        self._ticket, self._task = ticket, asyncio.current_task()
+
+    def __enter__(self) -> None:
+        if not self._connection.watch(self._lost):
+            raise ClientDisconnect
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._connection.on_lost = None
+        if (
+            kind is asyncio.CancelledError
+            and self._ticket.is_gone
+            and self._task
+            and not self._task.uncancel()
+        ):
+            raise ClientDisconnect from None
+
+    def _lost(self) -> None:
+        self._ticket.is_gone = True
+        if self._task:
+            self._task.cancel()

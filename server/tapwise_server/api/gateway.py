@@ -1,5 +1,6 @@
 """What every request passes: its id, the check of access, its way to a route, and its line in the log."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -17,6 +18,7 @@ from tapwise_server.serving.meters import Meters
 
 _CALL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|backward)")
 _GONE = 499
+_REFUSALS_A_SECOND, _LONGEST_REFUSAL_SECONDS = 200, 1
 
 log = logging.getLogger("tapwise_server.requests")
 
@@ -26,6 +28,7 @@ class Gateway:
         self._routes, self._calls, self._access, self._log_all = routes, calls, access, log_all
         self._responses, self._count_success = meters.responses, meters.responses.labels("200").inc
         self._prefix, self._numbers = secrets.token_hex(6), count()
+        self._next_refusal = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, started = (
@@ -44,11 +47,22 @@ class Gateway:
             if errors.is_unforeseen(error):
                 log.exception("%s %s failed", scope["method"], scope["path"])
             if not exchange.status:
-                await errors.response(error, scope)(scope, receive, exchange.send)
+                refusal = errors.response(error, scope)
+                await self._pace(error, refusal.status_code)
+                await refusal(scope, receive, exchange.send)
             elif exchange.status == 200:
                 raise  # in mid-answer: only a cut connection can tell the client
         finally:
             self._record(exchange, bool(call), time.monotonic() - started)
+
+    async def _pace(self, error: Exception, status: int) -> None:
+        """Clients that come straight back after a 429 would otherwise take all of the server's time."""
+        if status == 429:
+            error.__traceback__ = None  # it holds the request's body
+            now = time.monotonic()
+            wait = min(max(self._next_refusal - now, 0), _LONGEST_REFUSAL_SECONDS)
+            self._next_refusal = now + wait + 1 / _REFUSALS_A_SECOND
+            await asyncio.sleep(wait)
 
     def _record(self, exchange: Exchange, is_call: bool, seconds: float) -> None:
         scope, status = exchange.scope, exchange.status or _GONE

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -17,6 +17,7 @@ from tapwise_lowering.signature import check_names
 from tapwise_server.api import tensors
 from tapwise_server.api.body import check_size, parse
 from tapwise_server.api.exchange import Answer
+from tapwise_server.serving.model import Key
 from tapwise_server.serving.payloads import Pieces, Tensor
 from tapwise_server.store.versions import Version
 from tapwise_server.validation import validate
@@ -77,10 +78,50 @@ class InferenceRequest(_Parametrised):
     inputs: list[RequestInput]
     outputs: list[RequestOutput] | None = None
 
+    @cached_property
+    def checked(self) -> dict[str, "Checked"]:
+        """By the model's identity, for a request of binary tensors that has passed once."""
+        return {}
+
 
 class Asked(NamedTuple):
     binary: bool
     classes: int = 0
+
+
+class Checked(NamedTuple):
+    key: Key
+    asked: Mapping[str, Asked]
+    layout: list[tuple[str, int, DType, list[int]]]
+    """Each input's name, bytes, dtype and shape."""
+    size: int
+    heads: dict[Any, Answer]
+    """The last answer without its tensors, by their shapes."""
+
+    @classmethod
+    def of(
+        cls, request: InferenceRequest, key: Key, asked: Mapping[str, Asked], dtypes: Mapping[str, DType]
+    ) -> "Checked | None":
+        if any(e.data is not None for e in request.inputs) or {*asked.values()} != {Asked(True)}:
+            return None
+        layout = [(e.name, e.options.binary_data_size or 0, dtypes[e.name], e.shape) for e in request.inputs]
+        return cls(key, asked, layout, sum(size for _, size, _, _ in layout), {})
+
+    def inputs(self, tail: Pieces) -> dict[str, Tensor]:
+        is_alone = len(self.layout) == 1
+        return {
+            name: tensors.from_bytes(name, tail if is_alone else tail.take(size), size, dtype, shape)
+            for name, size, dtype, shape in self.layout
+        }
+
+    def answer(self, version: Version, request_id: str | None, results: Arrays) -> Answer:
+        arrays = [results[name] for name in self.asked]
+        if (head := self.heads.get(shapes := tuple([array.shape for array in arrays]))) is None:
+            whole = encode(version, request_id, self.asked, results)
+            self.heads.clear()
+            self.heads[shapes] = Answer(whole.parts[:1], whole.headers)
+            return whole
+        return Answer([*head.parts, *map(tensors.to_bytes, arrays)], head.headers)
 
 
 def read(body: Pieces, header_length: str | None, max_depth: int) -> InferenceRequest | None:
@@ -88,7 +129,7 @@ def read(body: Pieces, header_length: str | None, max_depth: int) -> InferenceRe
     length = body.size if header_length is None else _length(header_length, body.size)
     if header_length is not None and length == 0:
         return None
-    text = body.take(length).joined()
+    text = body.take_bytes(length)
     return (_remembered if body.size and length <= _SHORT_HEADER else _request)(text, max_depth)
 
 

@@ -1,12 +1,12 @@
 """One tensor on the wire, as JSON values or as little-endian bytes."""
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import to_json
 
 from tapwise_export.datatypes import datatype
 from tapwise_export.errors import TooLargeError
@@ -15,6 +15,7 @@ from tapwise_lowering.errors import InputError
 from tapwise_server.serving.payloads import Payload, Pieces, Tensor, as_array, bytes_of
 
 MAX_CLASSES = 1 << 20
+_QUICKER_COPIED = 1 << 14
 _AT_ONCE = 1 << 14
 """Values. Each conversion holds the interpreter's lock, which other requests need."""
 
@@ -84,7 +85,7 @@ def to_text(array: NDArray[Any]) -> str:
     """Its values as JSON, without the brackets."""
     flat = array.reshape(-1)
     slices = (flat[start : start + _AT_ONCE] for start in range(0, flat.size, _AT_ONCE))
-    return ",".join(json.dumps(_values(part), separators=(",", ":"))[1:-1] for part in slices)
+    return ",".join(to_json(_values(part), inf_nan_mode="constants").decode()[1:-1] for part in slices)
 
 
 def _values(flat: NDArray[Any]) -> list[Any]:
@@ -94,12 +95,12 @@ def _values(flat: NDArray[Any]) -> list[Any]:
     return values
 
 
-def to_bytes(array: NDArray[Any]) -> memoryview:
+def to_bytes(array: NDArray[Any]) -> bytes | memoryview:
     if array.dtype.hasobject:
         return memoryview(
             b"".join(part for each in array.flat for part in (len(each).to_bytes(4, "little"), each))
         )
-    return bytes_of(array)
+    return array.tobytes() if array.nbytes < _QUICKER_COPIED else bytes_of(array)
 
 
 def classified(array: NDArray[Any], count: int, labels: Sequence[str] | None) -> NDArray[Any]:

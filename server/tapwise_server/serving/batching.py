@@ -18,7 +18,7 @@ from tapwise_server.serving import payloads
 from tapwise_server.serving.model import Key, Loaded, Model
 from tapwise_server.serving.payloads import Tensor
 
-INLINE_SECONDS = 0.0005
+INLINE_SECONDS = 0.002
 """A run this short stays on the event loop, since handing it to a thread would cost more."""
 LEAST_FILL = 0.75
 """Of a bucket, for requests to be put together in it."""

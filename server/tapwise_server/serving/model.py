@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -73,6 +74,8 @@ class Model:
     def __init__(self, compiler: PoolCompiler, grown: Callable[[], None]) -> None:
         bundle, settings = compiler.bundle, compiler.services.settings
         self.version, self.tally, self.graph = compiler.version, compiler.tally, bundle.graph
+        self.identity = secrets.token_hex(8)
+        """Of this load of it, for those who must not keep it alive."""
         self.roles, self.layout, self.engine = bundle.manifest.weights, bundle.layout, bundle.manifest.engine
         self.input_dtypes, self.output_dtypes = (
             {spec.name: spec.dtype for spec in specs} for specs in (self.graph.inputs, self.graph.outputs)

@@ -36,6 +36,12 @@ class Pieces:
         self.size -= front.size
         return front
 
+    def take_bytes(self, count: int) -> bytes:
+        if not self.parts or len(first := self.parts[0]) <= count:
+            return self.take(count).joined()
+        self.parts[0], self.size = memoryview(first)[count:], self.size - count
+        return bytes(first[:count])
+
     def head(self, count: int) -> bytes:
         return Pieces(self.parts[:count]).take(count).joined()
 
@@ -65,14 +71,13 @@ def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> NDArray[Any]:
     """One after the other, and zeros in the rest of `shape`."""
     dtype, at = tensors[0].dtype, 0
     size = math.prod(shape) * dtype.itemsize
+    parts = [p for t in tensors for p in (t.pieces.parts if isinstance(t, Payload) else [bytes_of(t)])]
     spare = np.empty(size + _ALIGNMENT, np.uint8)
     flat = spare[-spare.ctypes.data % _ALIGNMENT :][:size]
     view = flat.data
-    for tensor in tensors:
-        parts = tensor.pieces.parts if isinstance(tensor, Payload) else [bytes_of(tensor)]
-        for part in parts:
-            view[at : at + len(part)] = part
-            at += len(part)
+    for part in parts:
+        view[at : at + len(part)] = part
+        at += len(part)
     flat[at:] = 0
     return flat.view(dtype).reshape(shape)
 
