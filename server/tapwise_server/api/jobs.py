@@ -23,6 +23,7 @@ from tapwise_server.store.database import Outage
 
 MAX_KEY = 200
 _POLL_SECONDS = 0.1
+_SLOW_POLL_SECONDS, _SLOW_AFTER_SECONDS = 0.5, 5
 _KEEP_ALIVE_SECONDS = 10
 _EVENTS_AT_ONCE = 500
 
@@ -97,7 +98,7 @@ def routes(services: Services, closing: threading.Event) -> APIRouter:
 
 async def _events(board: Board, job_id: str, after: int, closing: threading.Event) -> AsyncIterator[str]:
     """The stored events after a number, and those that follow, until the job has ended."""
-    waiting, spoke = None, time.monotonic()
+    waiting, spoke = None, (opened := time.monotonic())
     while not closing.is_set():
         with suppress(*Outage):
             job = await run_in_threadpool(board.get, job_id)
@@ -115,4 +116,6 @@ async def _events(board: Board, job_id: str, after: int, closing: threading.Even
         if time.monotonic() - spoke > _KEEP_ALIVE_SECONDS:
             spoke = time.monotonic()
             yield ": alive\n\n"
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(
+            _POLL_SECONDS if time.monotonic() - opened < _SLOW_AFTER_SECONDS else _SLOW_POLL_SECONDS
+        )

@@ -31,6 +31,9 @@ class Order(NamedTuple):
     steps: int
 
 
+_WAITING = sa.select(jobs.c.queue).where(jobs.c.state == "queued").distinct()
+
+
 def fingerprint(submitted: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(submitted, sort_keys=True).encode()).hexdigest()
 
@@ -100,6 +103,9 @@ class Board:
     def active(self, kind: str) -> list[Job]:
         query = jobs.select().where(jobs.c.kind == kind, jobs.c.state.in_(ACTIVE))
         return [Job(**row._asdict()) for row in self._database.rows(query)]
+
+    def queues_with_work(self) -> set[str]:
+        return {row.queue for row in self._database.rows(_WAITING)}
 
     def counts(self) -> dict[tuple[str, str], int]:
         """By kind and state."""

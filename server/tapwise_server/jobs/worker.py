@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dbos import DBOS
+from dbos import error as dbos_errors
 from sqlalchemy.exc import DBAPIError
 
 from tapwise_export.compiling import hardware, targets
@@ -28,6 +29,7 @@ from tapwise_server.store.store import Store
 
 BEATS_A_LEASE = 10
 _TIDY_SECONDS = 3600
+_LOOK_SECONDS, _BACKSTOP_SECONDS = 0.1, 3
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,7 @@ class Worker:
         self._board.roster.beat(self.member, self._lease)  # first, so that no job is ever held by a stranger
         try:
             self._launch()
+            threading.Thread(target=self._wake_until_stopping, name="tapwise-wake", daemon=True).start()
             ready()
             self._beat_until(stop)
         finally:
@@ -94,8 +97,14 @@ class Worker:
         DBOS.listen_queues(self.member.queues)
         DBOS.launch()
         for queue in self.member.queues:
-            interval = 0.1 if queue.startswith("cpu.") else 0.25  # each queue is polled apart, even when idle
-            DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=interval)
+            DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=_BACKSTOP_SECONDS)
+
+    def _wake_until_stopping(self) -> None:
+        """DBOS polls each queue apart, which at this pace would take a tenth of a core from the jobs."""
+        while not self._deliverer.stopping.wait(_LOOK_SECONDS):
+            with suppress(*Outage, dbos_errors.DBOSException):  # the latter, if it is just being stopped
+                for queue in self._board.queues_with_work().intersection(self.member.queues):
+                    DBOS.wake_queue(queue)
 
     def _beat_until(self, stop: threading.Event) -> None:
         unbroken_since = last_beat = tidied = time.monotonic()
