@@ -20,7 +20,8 @@ _POLYNOMIALS = [
 _GROUPS = {
     Refusal(
         "It draws random numbers in eval mode, so nothing can be compared",
-        "draws random numbers|" + _no_rule("cauchy|exponential|geometric|log_normal|randint_like|multinomial"),
+        "draws random numbers|"
+        + _no_rule("cauchy|exponential|geometric|log_normal|randint_like|multinomial"),
     ): """
         bernoulli cauchy exponential geometric log_normal multinomial normal normal:in_place
         normal:number_mean rand_like randint randint_like randn randn_like uniform
@@ -31,7 +32,9 @@ _GROUPS = {
     Refusal("A shape depends on the data", "shape depends on the data|" + _no_rule("nonzero|unique")): """
         __getitem__ argwhere masked_select nonzero repeat_interleave unique unique_consecutive
     """,
-    Refusal("torch.export cannot capture it", "could not capture|shape depends on the data|a bundle cannot store"): """
+    Refusal(
+        "torch.export cannot capture it", "could not capture|shape depends on the data|a bundle cannot store"
+    ): """
         allclose combinations corrcoef cov equal linalg.lstsq linalg.lstsq:grad_oriented narrow
         nn.functional.ctc_loss nn.functional.gaussian_nll_loss tensor_split
     """,
@@ -51,7 +54,9 @@ _GROUPS = {
         special.scaled_modified_bessel_k1
     """
     + " ".join(f"special.{name}" for name in _POLYNOMIALS),
-    Refusal("No rule for the op", _no_rule("segment_reduce|hash|histogram|matrix_exp|fractional|chunked")): """
+    Refusal(
+        "No rule for the op", _no_rule("segment_reduce|hash|histogram|matrix_exp|fractional|chunked")
+    ): """
         _segment_reduce:lengths _segment_reduce:offsets hash_tensor histogram histogramdd matrix_exp
         nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d
         nn.functional.linear_cross_entropy:chunked nn.functional.linear_cross_entropy:chunked_none

@@ -82,7 +82,9 @@ def depth_anything():
             torch.nn.init.kaiming_normal_(layer.weight)
     model.head.conv3.weight.data.abs_()
     # Its head takes `int()` of the height and width, which fixes them.
-    return Case(model, {"pixel_values": torch.randn(2, 3, 112, 140)}, {"pixel_values": BATCH}, (4, 3, 112, 140))
+    return Case(
+        model, {"pixel_values": torch.randn(2, 3, 112, 140)}, {"pixel_values": BATCH}, (4, 3, 112, 140)
+    )
 
 
 def segresnet_3d():

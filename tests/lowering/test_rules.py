@@ -116,7 +116,9 @@ FAMILIES = {
         "max": lambda x: F.max_pool2d(x.round().detach() + (x - x.detach()), 3, 2, 1, ceil_mode=True),
         "max_indices": lambda x: F.max_pool2d(x, 2, 1, 1, 2, return_indices=True)[1],
         "max_wide": lambda x: F.max_pool2d(x.round().detach() + (x - x.detach()), (5, 4), 1, 2),
-        "max_wide_indices": lambda x: F.max_pool2d(x.round().log(), (3, 4), 1, 1, (2, 1), return_indices=True)[1],
+        "max_wide_indices": lambda x: F.max_pool2d(
+            x.round().log(), (3, 4), 1, 1, (2, 1), return_indices=True
+        )[1],
         "max3d": lambda x: F.max_pool3d(x, 2),
         "average": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         "average_inside": lambda x: F.avg_pool3d(x, 3, 2, 1, count_include_pad=False),

@@ -73,7 +73,7 @@ def _max_pool(
     lowest = -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     positions = lax.iota(np.int64, math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
     best, index = _padded(x, pads, lowest), _padded(positions, pads, -1)
-    passes = [(kernel, stride)]
+    passes: list[tuple[Ints, Ints]] = [(kernel, stride)]
     if math.prod(kernel) > _ONE_PASS_UP_TO:  # the last axis first, so that the same one of equal values wins
         passes = [(_only(axis, kernel), _only(axis, stride)) for axis in reversed(range(rank))]
     for window, step in passes:
