@@ -112,4 +112,4 @@ def test_the_services_work_together(store, request, postgres, scalers, tmp_path)
                 **environment(name, 0) | {"TAPWISE_PORT": "0"},
                 CUDA_VISIBLE_DEVICES="",
             )
-            assert (refused.wait(60), "this machine has no" in refused.log.read_text()) == (1, True)
+            assert (refused.wait(60), "this machine has no" in refused.log.read_text()) == (3, True)

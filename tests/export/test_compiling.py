@@ -262,7 +262,7 @@ def test_a_model_that_does_not_fit(scalers, tmp_path, target):
     need_compiler(target.partition(":")[0])
     done = command(tmp_path, scalers[0][1], "--target", target, "--shape", "batch=60000000")
     assert (done.returncode, f"does not fit {target}" in done.stderr, "Traceback" in done.stderr) == (
-        1,
+        3,
         True,
         False,
     )

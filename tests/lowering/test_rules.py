@@ -11,7 +11,7 @@ from tapwise_export.runner import Runner
 from tapwise_export.sources.pytorch.source import from_model
 from tapwise_lowering.dtypes import full_width, is_float
 from tapwise_lowering.interpreter import interpret
-from tests.support import Call, Call2, Many, assert_matches, noise
+from tests.support import Call, Call2, Many, assert_matches, in_torch, noise
 
 aten = torch.ops.aten
 INDEX = [2, 0, 1, 2]
@@ -202,3 +202,12 @@ def test_random_ops_draw_from_pytorchs_distributions():
         # Five standard errors of a difference of two means.
         within = 5 * theirs.std() * np.sqrt(2 / x.size)
         assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=within), name
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_a_huge_product_does_not_overflow_an_exponential(name):
+    model, x = Call(lambda x: getattr(x.mean((2, 3)), name)(1)), np.float32(1e13) * noise(8, 9, 13, 13)
+    graph = from_model(model, (x,), None, None).capture().graph
+    with full_width():
+        (ours,) = jax.jit(lambda x: interpret(graph, {}, [x]).outputs)(x)
+    assert_matches(ours, in_torch(model, x))

@@ -80,9 +80,9 @@ def test_cancel_and_resume_fence_off_the_earlier_delivery(api, worker):
     assert api.ok("POST", f"jobs/{job}/resume")["state"] == "queued"
     assert worker.start(first, "a") is None
     worker.start(latest := Delivery(job, 3), "b")
-    for delivery, result in ((first, "stale"), (latest, "fresh"), (latest, "twice")):
+    for delivery, result in ((first, {"stale": 1}), (latest, {"fresh": 1}), (latest, {"twice": 1})):
         worker.update(delivery, state="succeeded", result=result)
-    assert api.job(job)["result"] == "fresh"
+    assert api.job(job)["result"] == {"fresh": 1}
     assert [api.post(f"/api/v1/jobs/{job}/{verb}").status_code for verb in ("cancel", "resume")] == [409, 409]
 
     events = api.events(job)

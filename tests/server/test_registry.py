@@ -211,7 +211,7 @@ def test_the_migrations_give_the_schema_and_a_newer_one_is_refused(services, set
         ({"database_url": "secret"}, "is not a URL"),
         ({"store_url": "s3://bucket"}, "needs credentials"),
         ({"store_url": "gs://bucket"}, "expected a folder"),
-        ({"host": "0.0.0.0"}, "Set TAPWISE_TOKEN"),
+        ({"host": "0.0.0.0"}, "set TAPWISE_TOKEN"),
         ({"token": "secret"}, "at least 16 characters"),
         ({"device": "gpu"}, r"TAPWISE_DEVICE.*'cpu', 'cuda' or 'tpu'"),
         ({"device": "tpu"}, "this machine has no tpu device"),

@@ -60,9 +60,3 @@ class OnnxRuntimeRunner:
         self, inputs: Mapping[str, Any], grads: Mapping[str, Any], wrt: Sequence[str] | None = None
     ) -> NoReturn:
         raise UnsupportedError(NO_GRADIENTS)
-
-    def prepare(self, sizes: Mapping[str, int]) -> None:
-        """The session serves every shape, so there is nothing to get ready."""
-
-    def is_prepared(self, inputs: Mapping[str, Any]) -> bool:
-        return True

@@ -52,16 +52,6 @@ def completed(
     return both if wanted else Suggested(both)
 
 
-def default_input(processing: dict[str, Any] | None) -> list[str]:
-    """What --input would say of a model with this processing."""
-    spec = (processing or {}).get("input", {})
-    if not spec.get("size"):
-        return []
-    height, width = (spec["size"] * 2)[:2]
-    sides = f"height:{height},width:{width}" if spec.get("keep_aspect") else f"{height},{width}"
-    return [f"pixel_values=batch:2,3,{sides}"]
-
-
 def _own(name: str, model: Any) -> dict[str, Any] | None:
     """None for a model that takes no pictures, or whose processor does what `processing` cannot."""
     if "pixel_values" not in str(getattr(model, "main_input_name", "")):

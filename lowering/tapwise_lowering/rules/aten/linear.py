@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
 from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.kernels.softmax import softmax
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.aten.elementwise import cast
 from tapwise_lowering.rules.registry import aten
@@ -78,11 +79,11 @@ def attention(
     if is_causal:
         mask = jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool)
     if mask is None:
-        shares = jax.nn.softmax(scores)
+        shares = softmax(scores)
     else:
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype.kind == "b" else scores + mask
         blind = jnp.isneginf(scores).all(-1, keepdims=True)  # PyTorch gives such a row zeros, not NaN
-        shares = jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores)))
+        shares = jnp.where(blind, 0, softmax(jnp.where(blind, 0, scores)))
     if dropout_p:
         if key is None:
             raise UnsupportedError("attention with dropout needs a random key")

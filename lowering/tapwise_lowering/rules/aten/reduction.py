@@ -13,6 +13,7 @@ from jax import Array, lax
 from tapwise_lowering.dtypes import DTYPES, FLOAT32, DType, accumulator, real_type, result_type
 from tapwise_lowering.kernels.derivatives import root
 from tapwise_lowering.kernels.norms import vector_norm
+from tapwise_lowering.kernels.softmax import log_softmax, log_sum_exp, softmax
 from tapwise_lowering.rules.aten.elementwise import cast
 from tapwise_lowering.rules.registry import aten
 
@@ -94,7 +95,8 @@ aten("std_mean.correction")(partial(_with_mean, std))
 
 @aten("logsumexp")
 def logsumexp(x: Array, dim: Dims, keepdim: bool = False) -> Array:
-    return _reduce(jax.nn.logsumexp, x, dim, keepdim, dtype=FLOAT32 if x.dtype.kind in "biu" else None)
+    function = jax.nn.logsumexp if x.dtype.kind == "c" else log_sum_exp
+    return _reduce(function, x, dim, keepdim, dtype=FLOAT32 if x.dtype.kind in "biu" else None)
 
 
 @aten("linalg_vector_norm")
@@ -194,8 +196,8 @@ def _softmax(function: Any, x: Array, dim: int, half_to_float: bool) -> Array:
     return y.astype(FLOAT32 if half_to_float else x.dtype)
 
 
-aten("_softmax")(partial(_softmax, jax.nn.softmax))
-aten("_log_softmax")(partial(_softmax, jax.nn.log_softmax))
+aten("_softmax")(partial(_softmax, softmax))
+aten("_log_softmax")(partial(_softmax, log_softmax))
 
 
 @aten("_safe_softmax")
@@ -203,4 +205,4 @@ def safe_softmax(x: Array, dim: int, dtype: DType | None = None) -> Array:
     """Zeros for a row that is masked throughout."""
     x = x if dtype is None else cast(x, dtype)
     blind = jnp.isneginf(x).all(_axes(x, dim), keepdims=True)
-    return jnp.where(blind, 0, _softmax(jax.nn.softmax, jnp.where(blind, 0, x), dim, False))
+    return jnp.where(blind, 0, _softmax(softmax, jnp.where(blind, 0, x), dim, False))

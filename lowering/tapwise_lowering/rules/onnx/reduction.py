@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import DType, accumulator, is_float
 from tapwise_lowering.errors import InputError
+from tapwise_lowering.kernels.softmax import log_softmax, log_sum_exp, softmax
 from tapwise_lowering.rules.onnx.known import (
     INT64,
     Ints,
@@ -62,25 +63,6 @@ def root(total: Array, p: float = 2) -> Array:
     return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
-def _less_the_top(x: Array, top: Array) -> Array:
-    """The selection changes nothing, but keeps XLA from fusing the subtraction with a product before it.
-
-    Fused, the largest value would leave the product's rounding error, whose exponential can overflow.
-    """
-    return jnp.where(x > top, top, x) - top
-
-
-def _top(x: Array, axis: Any) -> Array:
-    return lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
-
-
-def _log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
-    top = _top(x, axis)
-    shifted = jnp.where(jnp.isfinite(top), _less_the_top(x, top), x)
-    y = jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)) + jnp.where(jnp.isfinite(top), top, 0)
-    return y if keepdims else y.squeeze(axis)
-
-
 _REDUCERS: dict[str, tuple[Reducer, Folds]] = {
     "Sum": (lambda x, **where: x.sum(**where), Folds.SIZES),
     "Prod": (lambda x, **where: x.prod(**where), Folds.SIZES),
@@ -91,7 +73,7 @@ _REDUCERS: dict[str, tuple[Reducer, Folds]] = {
     "L2": (_real(lambda x, **where: root(jnp.square(x).sum(**where))), Folds.NOTHING),
     "SumSquare": (lambda x, **where: jnp.square(x).sum(**where), Folds.NOTHING),
     "LogSum": (_real(lambda x, **where: jnp.log(x.sum(**where))), Folds.NOTHING),
-    "LogSumExp": (_real(_log_sum_exp), Folds.NOTHING),
+    "LogSumExp": (_real(log_sum_exp), Folds.NOTHING),
 }
 for _name, (_reducer, _folds) in _REDUCERS.items():
     onnx(f"Reduce{_name}", constants=[1], folds=_folds)(partial(_reduce, _reducer))
@@ -127,19 +109,6 @@ def _hardmax(x: Array, axis: int) -> Array:
     return lax.broadcasted_iota(INT64, x.shape, axis) == jnp.argmax(x, axis, keepdims=True)
 
 
-def _softmax(x: Array, axis: int) -> Array:
-    terms = jnp.exp(_less_the_top(x, _top(x, axis)))
-    return terms / terms.sum(axis, keepdims=True)
-
-
-def _log_softmax(x: Array, axis: int) -> Array:
-    """The largest term's 1 is kept out of the sum, where it would swallow all that is below 1e-7."""
-    shifted = _less_the_top(x, _top(x, axis))
-    top = shifted == 0
-    rest = jnp.where(top, jnp.expm1(shifted), jnp.exp(shifted)).sum(axis, keepdims=True)
-    return shifted - jnp.log1p(rest + (top.sum(axis, x.dtype, keepdims=True) - 1))
-
-
 def _along_axis(function: Reducer, x: Array, *, axis: int = -1) -> Array:
     y: Array = function(x.astype(accumulator(x.dtype)), axis_in(x.ndim, axis))
     return y.astype(x.dtype)
@@ -150,8 +119,8 @@ def _over_last_axes(function: Reducer, x: Array, *, axis: int = 1) -> Array:
 
 
 _NORMALISERS: dict[str, Reducer] = {
-    "Softmax": _softmax,
-    "LogSoftmax": _log_softmax,
+    "Softmax": softmax,
+    "LogSoftmax": log_softmax,
     "Hardmax": _hardmax,
 }
 for _name, _reducer in _NORMALISERS.items():
