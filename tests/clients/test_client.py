@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import tapwise
+from tapwise.demo.model import UNet
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
 from tests import onnx_files
@@ -62,6 +63,17 @@ def test_backward_matches_autograd_and_gives_the_same_bits_each_time(client, sca
         job.wait()["executables"][0] for job in client.jobs() if job.data["request"]["model"] == "scaler"
     ][-1]
     assert newest["flops"] < whole["backward"]["flops"] / 2
+
+
+@pytest.mark.conformance
+def test_backward_of_a_deep_model_in_float64(client, export):
+    model = nn.Sequential(*(UNet(4, classes=3) for _ in range(2))).double().eval()
+    x, grad = torch.randn(2, 1, 3, 8, 8, dtype=torch.float64)
+    version = client.push(export(model, x, formats=[]), "deep")
+    tensors = {"input": x.requires_grad_(), **dict(model.named_parameters())}
+    expected = dict(zip(tensors, torch.autograd.grad(model(x), list(tensors.values()), grad), strict=True))
+    found = client.backward(version, {"input": x}, {"output": grad})
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize(
