@@ -43,7 +43,7 @@ def test_a_killed_and_a_cancelled_job_end_on_the_bits_of_an_undisturbed_one(syst
     cluster, api, client = system
     dataset, recipe = (
         client.upload_dataset(COLUMNS),
-        RECIPE | {"steps": 1500, "checkpoint_every": 50, "seed": 3},
+        RECIPE | {"steps": 4000, "checkpoint_every": 50, "seed": 3},
     )
     result = client.train("segmenter@1", dataset, **recipe).wait()
     expected = client.state_dict(f"segmenter@{result['version']}")
