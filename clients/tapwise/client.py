@@ -143,9 +143,7 @@ class Client:
         path = Path(source if isinstance(source, str | os.PathLike) else source.path).expanduser()
         made = transfers.push(self._remote, path, name, {key: value for key, value in given.items() if value})
         if made.get("kind") == "export":
-            result = Job(self._remote, made).wait()
-            made = self._remote.call("GET", version_route(f"{result['model']}@{result['version']}"))
-            made["jobs"] = result["jobs"]
+            made = transfers.exported(self._remote, Job(self._remote, made).wait())
         for job in made["jobs"] if wait else ():
             self.job(job).wait()
         return Version.from_json(made)

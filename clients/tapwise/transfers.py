@@ -54,6 +54,12 @@ def push(
     )
 
 
+def exported(remote: Remote, result: Mapping[str, Any]) -> Any:
+    """What pushing a bundle answers, from the result of an ONNX file's export job."""
+    version = remote.call("GET", route("models", result["model"], "versions", result["version"]))
+    return {**version, "jobs": result["jobs"]}
+
+
 def download(remote: Remote, reference: str, path: Path, force: bool, progress: Progress = _unseen) -> Any:
     from tapwise_export.bundle import Bundle
 

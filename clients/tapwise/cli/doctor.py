@@ -1,8 +1,5 @@
 """`tapwise doctor`."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from tapwise.cli import options, tables
@@ -10,7 +7,7 @@ from tapwise.cli import options, tables
 
 def doctor(
     context: typer.Context,
-    data_dir: Annotated[Path, typer.Option(envvar="TAPWISE_DATA_DIR")] = options.DEFAULT_DATA_DIR,
+    data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
     url: options.Url = None,
     token: options.Token = None,
     as_json: options.AsJson = False,

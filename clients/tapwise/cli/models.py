@@ -51,7 +51,6 @@ def push(
     """
     from tapwise import transfers
     from tapwise.cli.jobs import wait_for
-    from tapwise.remote import route
     from tapwise_export import documents
 
     remote, path = options.connect(context), path.expanduser()
@@ -72,9 +71,7 @@ def push(
                 context, version, f"Job {version['id']} exports it. `tapwise jobs follow` waits for it."
             )
             return
-        made = wait_for(remote, version["id"])["result"]
-        version = remote.call("GET", route("models", made["model"], "versions", made["version"]))
-        version["jobs"] = made["jobs"]
+        version = transfers.exported(remote, wait_for(remote, version["id"])["result"])
     compiles = f" Compile jobs: {', '.join(version['jobs'])}" * bool(version["jobs"])
     options.say(context, version, f"Pushed {version['name']}@{version['version']}.{compiles}")
     sys.stdout.flush()

@@ -13,7 +13,7 @@ from jax.experimental import serialize_executable
 from tapwise_export.compiler import Executable, cpu_options
 from tapwise_export.compiling import keys
 from tapwise_export.compiling.devices import Device
-from tapwise_export.compiling.footprint import check_limit, largest_value, nbytes, weight_bytes
+from tapwise_export.compiling.footprint import beside_weights, check_limit, largest_value, nbytes
 from tapwise_export.compiling.report import Report, Verdict
 from tapwise_export.compiling.targets import Target
 from tapwise_export.errors import BrokenExecutableError, CompileError, DoesNotFitError, summary
@@ -59,7 +59,7 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
         seconds = time.perf_counter() - started
         strategies = survey(traced.jaxpr.jaxpr, program.graph.nodes, target.platform)
     peak = peak_memory(compiled)
-    check_limit((peak or 0) - weight_bytes(program) * (1 + bool(program.gradients)), device.limit, what)
+    check_limit(beside_weights(peak, program), device.limit, what)
     payload, costs = pickle.dumps(serialize_executable.serialize(compiled)), compiled.cost_analysis() or {}
     return payload, Report(
         key=keys.executable_key(program, sizes, target),

@@ -20,6 +20,11 @@ def weight_bytes(program: Program) -> int:
     return sum(nbytes(spec, {}) for spec in program.arguments[: len(program.weight_names)])
 
 
+def beside_weights(peak: int | None, program: Program) -> int:
+    """Of a program's peak memory, what is neither its weights nor their gradients."""
+    return (peak or 0) - weight_bytes(program) * (1 + bool(program.gradients))
+
+
 def largest_value(jaxpr: Any, program: Program) -> int:
     """Bytes. Values no larger than the weights are taken to come from them, and not from the request."""
     made = (var.aval for eqn in jaxpr.eqns if eqn.primitive.name not in _NEVER_STORED for var in eqn.outvars)

@@ -38,9 +38,13 @@ def needed(method: str, path: str) -> str:
     )
 
 
+def caller(request: Scope) -> Token | None:
+    return request.get(_CALLER)
+
+
 def require(request: Scope, scope: str) -> None:
     """For a request that was let in. Where the server has no tokens, it may do anything."""
-    token: Token | None = request.get(_CALLER)
+    token = caller(request)
     if token and scope != ANY_TOKEN and scope not in token.scopes and "admin" not in token.scopes:
         raise ForbiddenError(
             f"this needs the scope {scope}; the token {token.name!r} has {', '.join(token.scopes)}"
@@ -67,7 +71,6 @@ class Access:
                 "this token is not known here, or was revoked" if secret else "this server needs its token"
             )
             raise UnauthorizedError(f"{problem}: send `Authorization: Bearer TOKEN`, or pass --token")
-        exchange.caller = token.name
         exchange.scope[_CALLER] = token
         require(exchange.scope, scope)
 

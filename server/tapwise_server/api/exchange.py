@@ -38,7 +38,7 @@ class Budget:
 
 
 class Exchange:
-    __slots__ = ("_held", "_send", "caller", "headers", "id", "receive", "scope", "status")
+    __slots__ = ("_held", "_send", "headers", "id", "receive", "scope", "status")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, made_id: str) -> None:
         self.scope, self.receive, self._send = scope, receive, send
@@ -48,7 +48,6 @@ class Exchange:
             given if given and len(given) <= 128 and given.isascii() and given.isprintable() else made_id
         )
         self.status = self._held = 0
-        self.caller: str | None = None
 
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)

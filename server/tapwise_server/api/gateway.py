@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tapwise_server import logs
 from tapwise_server.api import errors
-from tapwise_server.api.access import Access
+from tapwise_server.api.access import Access, caller
 from tapwise_server.api.calls import Calls
 from tapwise_server.api.exchange import Exchange
 from tapwise_server.serving.meters import Meters
@@ -74,7 +74,7 @@ class Gateway:
             fields = {"method": scope["method"], "path": scope["path"][:300], "status": status}
             fields |= {
                 "ms": round(seconds * 1000, 3),
-                "token": exchange.caller,
+                "token": token.name if (token := caller(scope)) else None,
                 "error": scope.get(errors.MESSAGE),
             }
             log.log(logging.ERROR if status == 500 else logging.INFO, "request", extra={"fields": fields})

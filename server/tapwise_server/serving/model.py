@@ -114,8 +114,9 @@ class Model:
         return bound
 
     def check_footprint(self, sizes: Mapping[str, int]) -> None:
-        ends = sum(nbytes(spec, sizes) for spec in (*self.graph.inputs, *self.graph.outputs))
-        check_limit(ends, self._limit(sizes), f"{self.version}, for its inputs and outputs alone,")
+        check_limit(
+            self._ends(sizes), self._limit(sizes), f"{self.version}, for its inputs and outputs alone,"
+        )
 
     def key(self, sizes: Mapping[str, int], gradients: Gradients | None = None) -> Key:
         """Weights' gradients are sums over the rows, so a backward pass is never batched."""
@@ -136,8 +137,7 @@ class Model:
         sizes = self._sizes(key)
         if time.monotonic() < self._refused.get(key, 0) or guards.broken(self.graph.guards, sizes):
             return False
-        ends = sum(nbytes(spec, sizes) for spec in (*self.graph.inputs, *self.graph.outputs))
-        return ends <= self._settings.max_request_memory_mb << 20
+        return self._ends(sizes) <= self._settings.max_request_memory_mb << 20
 
     def order(self, key: Key, urgent: bool = True) -> Pending:
         with self._lock:
@@ -175,6 +175,10 @@ class Model:
     def _sizes(self, key: Key) -> dict[str, int]:
         sizes = dict(key.others) | ({} if key.rows is None else {str(self.batch_axis): key.rows})
         return {axis: sizes[axis] for axis in self.graph.axes}
+
+    def _ends(self, sizes: Mapping[str, int]) -> int:
+        """The bytes of the inputs and outputs."""
+        return sum(nbytes(spec, sizes) for spec in (*self.graph.inputs, *self.graph.outputs))
 
     def _limit(self, sizes: Mapping[str, int]) -> int | None:
         return None if sizes in self._declared else self._settings.max_request_memory_mb << 20

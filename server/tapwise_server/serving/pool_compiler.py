@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import Executable
 from tapwise_export.compiling import checks, executable, keys
-from tapwise_export.compiling.footprint import check_limit, weight_bytes
+from tapwise_export.compiling.footprint import beside_weights, check_limit
 from tapwise_export.compiling.report import Report
 from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_export.program import Program
@@ -54,10 +54,8 @@ class PoolCompiler:
         if report := self.services.executables.find(key):
             self.tally.in_pool.inc()
         report = report or self._order(key, need, {})
-        weights = weight_bytes(need.program) * (1 + bool(need.program.gradients))
-        check_limit(
-            (report.peak_memory_bytes or 0) - weights, need.limit, f"{self.version} at {report.shapes}"
-        )
+        needed = beside_weights(report.peak_memory_bytes, need.program)
+        check_limit(needed, need.limit, f"{self.version} at {report.shapes}")
         try:
             return self._load(report, need), report
         except BrokenExecutableError as error:
