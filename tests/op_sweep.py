@@ -22,15 +22,18 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tapwise_export.comparison import TOLERANCES, relative_error
+from tapwise_export.compiler import cpu_options
 from tapwise_export.sources.pytorch.source import from_model
+from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.errors import TapwiseError
 from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.passes.rewriting import Rewriter
+from tapwise_lowering.tuning import tuned_for
 from tests.op_db import KINDS, database, has
 from tests.support import exact_transpose, to_numpy
 
 SAMPLES_A_CAPTURE = 32
-QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 FAULTY_AUTOGRAD = ("nn.functional.interpolate", "nn.functional.upsample_nearest", "as_strided_scatter")
 """Linear ops whose backward in PyTorch is not always the transpose of its forward. That transpose decides."""
 ROUNDING_AUTOGRAD = ("logcumsumexp", "native_layer_norm")
@@ -226,8 +229,12 @@ def _compare(batch):
         _, pull_back, outputs = jax.vjp(forward, {name: inputs[name] for name in wrt}, has_aux=True)
         return outputs, pull_back(incoming)[0]
 
+    def as_served(*arguments):
+        with tuned_for("cpu", shortcuts=True):
+            return Rewriter("cpu", Chooser(winograd=True, prepared=False)).call(partial(both, *arguments))
+
     with full_width():
-        outputs, grads = jax.jit(both, compiler_options=QUICK_COMPILE)(
+        outputs, grads = jax.jit(as_served, compiler_options=cpu_options(one_run=True))(
             capture.weights, source.sample, incoming
         )
     for n, (sample, (expected, cotangents, expected_grads)) in enumerate(

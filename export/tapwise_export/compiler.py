@@ -1,25 +1,27 @@
 """Programs to executables. `Compiler` is the seam between running a model and compiling it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Protocol, TypeAlias
 
 import jax
-from jax import Array
 
+from tapwise_export import staging
 from tapwise_export.program import Program
+from tapwise_export.runnable import Executable
 from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.passes.rewriting import Pick
 
-Executable: TypeAlias = Callable[..., Sequence[Array]]
-"""Takes a program's arguments on the compiler's device. Call it inside `full_width()`."""
-
-Options: TypeAlias = dict[str, str | bool]
+Options: TypeAlias = dict[str, Any]
 
 CPU_OPTIONS: Options = {
-    # YNNPACK for matrix products only: its convolutions are slower than Eigen's.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    # YNNPACK for matrix products and reductions. Its convolutions are slower than Eigen's.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    # It would drop the barriers before fusion, which is what they are there to guide.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    "xla_cpu_prefer_vector_width": 512,
 }
-ONE_RUN_OPTIONS: dict[str, Any] = {
+ONE_RUN_OPTIONS: Options = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
@@ -38,8 +40,8 @@ class Compiler(Protocol):
 class LocalCompiler:
     """Compiles for the CPU, in the calling process. `one_run` trades speed for compile time."""
 
-    def __init__(self, one_run: bool = False) -> None:
-        self._one_run = one_run
+    def __init__(self, one_run: bool = False, pick: Pick | None = None) -> None:
+        self._one_run, self._pick = one_run, pick
 
     @property
     def device(self) -> Any:
@@ -47,22 +49,42 @@ class LocalCompiler:
 
     def compile(self, program: Program, sizes: Mapping[str, int]) -> Executable:
         with full_width(), jax.default_device(self.device):
-            lowered = program.jitted("cpu").lower(*program.abstract_arguments(sizes))
-            executable: Executable = lowered.compile(cpu_options(self._one_run))
-        return executable
+            return built(
+                staging.stage(program, sizes, "cpu", self._pick, self._one_run),
+                self.device,
+                lambda traced, once: traced.lower().compile(cpu_options(once or self._one_run)),
+            )
+
+
+def built(staged: staging.Staged, device: Any, compile_traced: Callable[[Any, bool], Any]) -> Executable:
+    """`compile_traced` is also told whether its part runs only once."""
+    prepare, main, names = staged.split
+    return Executable(
+        compile_traced(staging.traced(main, device), False),
+        compile_traced(staging.traced(prepare, device), True) if names else None,
+        names,
+        len(staged.program.weight_names),
+        staged.pieces,
+    )
+
+
+def options(platform: str, one_run: bool = False) -> Options | None:
+    return cpu_options(one_run) if platform == "cpu" else None
 
 
 @cache
 def cpu_options(one_run: bool = False) -> Options:
     """Those of the options that this XLA has."""
     wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {})
-    return {name: value for name, value in wanted.items() if _is_known(name, value)}
+    return (
+        wanted if _are_known(wanted) else {n: value for n, value in wanted.items() if _are_known({n: value})}
+    )
 
 
-def _is_known(name: str, value: Any) -> bool:
+def _are_known(wanted: Options) -> bool:
     try:
         with jax.default_device(jax.devices("cpu")[0]):
-            jax.jit(lambda x: x).lower(0).compile({name: value})
+            jax.jit(lambda x: x).lower(0).compile(wanted)
     except jax.errors.JaxRuntimeError:  # the options are experimental, and only a matter of speed
         return False
     return True

@@ -80,6 +80,7 @@ def export(
     completed = None if processing is None else _completed(processing, graph, verifier.sample.sizes)
     statuses = {"xla": xla, "onnx": _NOT_ASKED}
     batching = rows.check(graph, source.sample, verifier.sample.sizes, source.run)
+    graph = replace(graph, separate_rows=batching.state == "verified")
     try:
         with storage.atomic_folder(path, force) as folder:
             initializers: dict[str, str] = {}

@@ -105,6 +105,11 @@ class Program:
         ]
 
     @property
+    def given_names(self) -> list[str]:
+        """Of the arguments after the weights."""
+        return [spec.name for spec in self.arguments[len(self.weight_names) :]]
+
+    @property
     def results(self) -> list[str]:
         return list(self.gradients.wrt) if self.gradients else [spec.name for spec in self.graph.outputs]
 
@@ -116,7 +121,7 @@ class Program:
 
         def main(*arrays: Array) -> Sequence[Array]:
             values = {spec.name: array for spec, array in zip(self.arguments, arrays, strict=True)}
-            with products_in(self.precision), tuned_for(platform):
+            with products_in(self.precision), tuned_for(platform, self.graph.shortcuts):
                 if self.gradients:
                     return self._backward(values, self.gradients)
                 return [*self._forward(values).values()]

@@ -5,14 +5,16 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from tapwise_export.compiler import Compiler, Executable, LocalCompiler
+from tapwise_export.compiler import Compiler, LocalCompiler
 from tapwise_export.manifest import Weight
 from tapwise_export.program import GRAD, Gradients, Program
+from tapwise_export.runnable import Bound, Prepared
 from tapwise_export.storage import Arrays
 from tapwise_lowering import signature
 from tapwise_lowering.dtypes import full_width
@@ -33,7 +35,8 @@ class Runner:
         self._compiler = compiler or LocalCompiler()
         with full_width():
             self._weights = jax.device_put(weights, self._compiler.device)
-        self._executables: OrderedDict[Any, tuple[list[str], Future[Executable]]] = OrderedDict()
+        self._executables: OrderedDict[Any, tuple[list[str], Future[Bound]]] = OrderedDict()
+        self._prepared: Prepared = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
@@ -60,27 +63,26 @@ class Runner:
     def call(self, arrays: Arrays, sizes: Mapping[str, int], gradients: Gradients | None = None) -> Arrays:
         """Run with no check of the arrays or the guards."""
         program = Program(self.graph, self._roles, gradients)
-        names, executable = self._executable(program, sizes)
-        with full_width():
-            results = executable(*(arrays[name] if name in arrays else self._weights[name] for name in names))
-            return {name: np.asarray(result) for name, result in zip(program.results, results, strict=True)}
+        names, run = self._executable(program, sizes)
+        return dict(zip(program.results, run(*(arrays[name] for name in names)), strict=True))
 
     def _bind(self, inputs: Mapping[str, Any]) -> tuple[Arrays, dict[str, int]]:
         arrays = _checked("input", inputs, self.graph.inputs)
         return arrays, signature.bind(self.graph, {name: array.shape for name, array in arrays.items()})
 
-    def _executable(self, program: Program, sizes: Mapping[str, int]) -> tuple[list[str], Executable]:
+    def _executable(self, program: Program, sizes: Mapping[str, int]) -> tuple[list[str], Bound]:
         key = (program.gradients, *sorted(sizes.items()))
         with self._lock:
             if first := key not in self._executables:
-                self._executables[key] = ([spec.name for spec in program.arguments], Future())
+                self._executables[key] = (program.given_names, Future())
             self._executables.move_to_end(key)
             names, future = self._executables[key]
             if len(self._executables) > MAX_EXECUTABLES:
                 self._executables.popitem(last=False)
         if first:  # outside the lock, so that other shapes keep running
             try:
-                future.set_result(self._compiler.compile(program, sizes))
+                weights = [self._weights[name] for name in program.weight_names]
+                future.set_result(self._compiler.compile(program, sizes).bound(weights, self._prepared))
             except BaseException as error:
                 future.set_exception(error)
                 with self._lock:

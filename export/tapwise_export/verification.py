@@ -1,9 +1,10 @@
 """Compares the graph with its source, and finds the shapes at which the two agree."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,9 +23,18 @@ from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.expressions import Expr
 from tapwise_lowering.graph import Graph
 from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.tuning import Candidate
 
 Form = Callable[[Probe], Arrays]
 """One exported form of the model, run on a probe's inputs."""
+
+
+_NO_SHORTCUTS = "with plain convolutions, since the faster forms round too much for this model"
+
+
+def _boldest(_: Hashable, candidates: Sequence[Candidate], __: Sequence[Any]) -> Candidate:
+    """The strategy that rounds most. A larger input may get it even though this one would not."""
+    return next((each for each in candidates if each.name.endswith("winograd 4")), candidates[0])
 
 
 @contextmanager
@@ -126,17 +136,22 @@ class Verifier:
     def graph(self) -> tuple[Graph, Status, list[Probe]]:
         """Verify the graph under XLA. Returns it with widened guards, and the probes that widened them."""
 
-        def form(probe: Probe) -> Arrays:
+        def form(graph: Graph, probe: Probe) -> Arrays:
             # The sample runs as a user's call will. At other sizes, only the graph is in question.
-            compiler = LocalCompiler(one_run=probe is not self.sample)
-            runner = Runner(self.capture.graph, self.capture.roles, self.capture.weights, compiler)
+            compiler = LocalCompiler() if probe is self.sample else LocalCompiler(True, _boldest)
+            runner = Runner(graph, self.capture.roles, self.capture.weights, compiler)
             return runner.call(probe.inputs, probe.sizes)
 
-        checks = self.check("XLA", form, self.required, partial(self._locate, platform="cpu"))
-        matches = self.matching("XLA", form, self.excluded())
-        admitted = [probe for probe, _ in matches]
-        graph = replace(self.capture.graph, guards=self.guards_admitting(admitted))
-        return graph, Status("verified", checks=checks + [check for _, check in matches]), admitted
+        plain = partial(form, self.capture.graph)
+        bold = self.matching("XLA", partial(form, replace(self.capture.graph, shortcuts=True)), self.required)
+        if shortcuts := len(bold) == len(self.required):
+            checks = [check for _, check in bold]
+        else:
+            checks = self.check("XLA", plain, self.required, partial(self._locate, platform="cpu"))
+        matches = self.matching("XLA", plain, self.excluded())
+        admitted, checks = [probe for probe, _ in matches], checks + [check for _, check in matches]
+        graph = replace(self.capture.graph, guards=self.guards_admitting(admitted), shortcuts=shortcuts)
+        return graph, Status("verified", "" if shortcuts else _NO_SHORTCUTS, checks), admitted
 
     def training(self, capture: Capture) -> Status:
         """Compare one call in training mode: its outputs, and the buffers that it leaves."""

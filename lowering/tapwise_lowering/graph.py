@@ -136,6 +136,10 @@ class Graph:
     """Weights that a call replaces, such as batch norm's statistics → their new value."""
     random: bool = False
     """Whether a call needs a random key."""
+    shortcuts: bool = False
+    """Whether it was verified with the forms that round differently, such as Winograd's convolution."""
+    separate_rows: bool = False
+    """Whether each row of the batch was found to be independent of the others."""
 
     @property
     def axes(self) -> list[str]:
@@ -155,6 +159,8 @@ class Graph:
             "weights": dict(self.weights),
             "updates": {name: ref.name for name, ref in self.updates.items()},
             "random": self.random,
+            # Only where they hold, so that the hash of a graph without them stays what it was.
+            **{name: True for name in ("shortcuts", "separate_rows") if getattr(self, name)},
             "nodes": [node.to_json() for node in self.nodes],
         }
 
@@ -170,6 +176,8 @@ class Graph:
             output_values=tuple(Ref(entry["value"]) for entry in data["outputs"]),
             updates={name: Ref(value) for name, value in data["updates"].items()},
             random=bool(data["random"]),
+            shortcuts=data.get("shortcuts", False),
+            separate_rows=data.get("separate_rows", False),
         )
 
 

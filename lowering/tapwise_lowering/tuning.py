@@ -1,17 +1,51 @@
-"""The platform that a trace is for, if it is for one. Portable files are for none, and keep plain ops."""
+"""What a trace is for. Portable files are for no platform, and keep plain ops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-_platform: ContextVar[str | None] = ContextVar("platform", default=None)
-platform = _platform.get
+from jax import Array
+
+
+class Candidate(NamedTuple):
+    """One way to compute a kernel."""
+
+    name: str
+    cost: float
+    run: Callable[..., Array]
+
+
+class _Tuning(NamedTuple):
+    platform: str | None
+    origins: dict[int, tuple[Array, Any]] | None
+    """By the id of an array, which is kept so that the id stays its own."""
+
+
+_current: ContextVar[_Tuning | None] = ContextVar("tuning", default=None)
 
 
 @contextmanager
-def tuned_for(name: str | None) -> Iterator[None]:
-    token = _platform.set(name)
+def tuned_for(name: str | None, shortcuts: bool = False) -> Iterator[None]:
+    """`shortcuts` admits forms that are equal only but for rounding: see `Graph.shortcuts`."""
+    token = _current.set(_Tuning(name, {} if name and shortcuts else None))
     try:
         yield
     finally:
-        _platform.reset(token)
+        _current.reset(token)
+
+
+def platform() -> str | None:
+    return current.platform if (current := _current.get()) else None
+
+
+def noted(result: Array, origin: Any) -> Array:
+    """Remembers how an array came about, so that a later kernel can start from further back."""
+    if (current := _current.get()) and current.origins is not None:
+        current.origins[id(result)] = result, origin
+    return result
+
+
+def origin(x: Array) -> Any:
+    current = _current.get()
+    return current.origins.get(id(x), (x, None))[1] if current and current.origins else None

@@ -1,5 +1,6 @@
 """What is printed of compiled executables."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,11 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     shapes = ", ".join(f"{name}={shape}" for name, shape in report["shapes"].items())
     yield f"{report['target']}, {report['direction']}, {shapes}, {report['precision']} precision"
     yield f"  Executable   {report['executable']} ({size(report['size_bytes'])})"
-    how = "without the device" if report["cross_compiled"] else "on the device"
+    how = (
+        "without the device"
+        if report["cross_compiled"]
+        else "on the device" + " and tuned" * report.get("tuned", False)
+    )
     yield f"  Compiled     {how}, in {report['compile_seconds']:.1f} s{'; from the cache' * report['cached']}"
     if report["recompiled_because"]:
         yield f"               again, because {report['recompiled_because']}"
@@ -39,6 +44,10 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     if report["error"] is not None:
         limit = "" if report["tolerance"] is None else f" (tolerance {report['tolerance']:g})"
         yield f"  Error        {report['error']:.1e}{limit}"
+    if (pieces := report.get("pieces", 1)) > 1:
+        yield f"  Batch        in {pieces} pieces, side by side"
+    if counts := Counter(each["strategy"] for each in report.get("convolutions", [])):
+        yield "  Convolutions " + "; ".join(f"{count} × {name}" for name, count in counts.most_common())
     for number, choice in enumerate(report["strategies"]):
         name = choice["node"] + ", transposed" * choice["transposed"]
         label = "" if number else "Strategies"

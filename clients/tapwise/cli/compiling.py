@@ -40,6 +40,10 @@ def compile_bundle(
     shapes: options.Shapes = None,
     precision: options.Precision = None,
     backward: Annotated[bool, typer.Option(help="Also compile the backward pass.")] = True,
+    tune: Annotated[
+        bool,
+        typer.Option("--tune", help="Time each kernel's strategies on the device, and keep the quickest."),
+    ] = False,
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
     url: Annotated[str | None, typer.Option(envvar="TAPWISE_URL", help="Use this server's pool.")] = None,
     token: options.Token = None,
@@ -56,10 +60,11 @@ def compile_bundle(
         each.check_precision(precision or "full")
     if url:
         job = {"kind": "compile", "shapes": shapes or [], "precision": precision, "backward": backward}
+        job |= {"tune": True} if tune else {}
         reports = _on_pool(options.connect(context), bundle, wanted, job)
     else:
         wanted = wanted or [targets.Target("cpu")]
-        reports = _here(Path(bundle), wanted, shapes or [], precision or "full", backward, data_dir)
+        reports = _here(Path(bundle), wanted, shapes or [], precision or "full", backward, tune, data_dir)
     if json:
         tables.print_json(reports)
     else:
@@ -74,6 +79,7 @@ def _here(
     declared: Sequence[str],
     precision: str,
     backward: bool,
+    tune: bool,
     data_dir: Path,
 ) -> list[Any]:
     from tapwise_export.bundle import Bundle
@@ -89,9 +95,9 @@ def _here(
         for device in chosen:
             hardware.require_compiler(device.target.platform)
         shelf = FolderShelf(private_folder(data_dir) / "compiled")
+        builders = [Builder(bundle, device, shelf, precision, tune=tune) for device in chosen]
         with _interruptible() as thread, stages("Compiling") as show:
-            for device in chosen:
-                build = Builder(bundle, device, shelf, precision).build_all
+            for build in (builder.build_all for builder in builders):
                 reports += thread.submit(build, sizes, backward, lambda _, __, stage: show(stage)).result()
     return reports
 

@@ -14,6 +14,7 @@ from tapwise_export.compiling.shelf import Shelf
 from tapwise_export.errors import BrokenExecutableError, CompileError
 from tapwise_export.manifest import XLA
 from tapwise_export.program import Gradients, Program
+from tapwise_lowering.errors import InputError
 
 Progress = Callable[[int, int, str], None]
 """Takes the steps done, their total, and what is in hand."""
@@ -27,6 +28,12 @@ class Builder:
     precision: str = "full"
     rejected: Mapping[str, str] = field(default_factory=dict)
     """The hashes of executables that failed elsewhere → how."""
+    tune: bool = False
+    """Whether to time each kernel's strategies. The result replaces a stored one that was not timed."""
+
+    def __post_init__(self) -> None:
+        if self.tune and not self.device.attached:
+            raise InputError(f"tuning needs the device, and {self.device.target.name} is not attached here")
 
     def build_all(
         self, shapes: Sequence[Mapping[str, int]], backward: bool, progress: Progress
@@ -69,6 +76,8 @@ class Builder:
             return None
         if found.cross_compiled and self.device.attached:
             return "the stored one was compiled without the device"
+        if self.tune and not found.tuned:
+            return "the stored one was not tuned"
         try:
             if found.sha256 in self.rejected:
                 raise BrokenExecutableError(self.rejected[found.sha256])
@@ -81,19 +90,21 @@ class Builder:
         return replace(found, cached=True, recompiled_because=None)
 
     def _compile(self, program: Program, sizes: Mapping[str, int], because: str | None) -> Report:
-        for attempts_left in (1, 0):
-            payload, report = executable.compile_program(program, sizes, self.device)
+        # The second try takes no shortcut, which may be what these weights or this shape cannot bear.
+        for attempt in (program, plain := replace(program, graph=replace(program.graph, shortcuts=False))):
+            payload, report = executable.compile_program(attempt, sizes, self.device, self.tune)
             try:
                 report = self._checked(payload, report, program, sizes)
                 break
             except BrokenExecutableError as error:
                 because = f"the first one failed: {error}"
-                if not attempts_left:
+                if attempt is plain:
                     raise CompileError(
                         f"the {program.direction} executable for {report.target} failed twice, "
                         f"so it is not kept: {error}"
                     ) from None
-        return self.shelf.put(payload, replace(report, recompiled_because=because))
+        key = keys.executable_key(program, sizes, self.device.target)
+        return self.shelf.put(payload, replace(report, key=key, recompiled_because=because))
 
     def _checked(self, payload: bytes, report: Report, program: Program, sizes: Mapping[str, int]) -> Report:
         if not self.device.attached:

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tapwise_export import probes, sketch
 from tapwise_export.bundle import Bundle
 from tapwise_export.comparison import TOLERANCES, relative_error
-from tapwise_export.compiler import Executable, LocalCompiler
+from tapwise_export.compiler import LocalCompiler
 from tapwise_export.compiling.report import Verdict
 from tapwise_export.errors import BrokenExecutableError, summary
 from tapwise_export.manifest import ONNX
 from tapwise_export.program import GRAD, Program
+from tapwise_export.runnable import Executable
 from tapwise_export.storage import Arrays
-from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.precision import EMULATED, FULL
 from tapwise_lowering.signature import shape_at
 
@@ -42,9 +42,8 @@ def check(bundle: Bundle, program: Program, sizes: Mapping[str, int], executable
     arguments, expected, note, scale = _reference(bundle, program, sizes)
     values = bundle.weights | arguments
     try:
-        with full_width():
-            results = executable(*(values[spec.name] for spec in program.arguments))
-            actual = {name: np.asarray(result) for name, result in zip(program.results, results, strict=True)}
+        results = executable(*(values[spec.name] for spec in program.arguments))
+        actual = dict(zip(program.results, results, strict=True))
     except (RuntimeError, TypeError, ValueError) as error:
         raise BrokenExecutableError(f"it does not run: {summary(error, lines=1)}") from error
     if expected is None:

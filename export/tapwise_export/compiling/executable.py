@@ -10,18 +10,27 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from tapwise_export.compiler import Executable, cpu_options
+from tapwise_export import staging
+from tapwise_export.compiler import built, options
 from tapwise_export.compiling import keys
 from tapwise_export.compiling.devices import Device
-from tapwise_export.compiling.footprint import beside_weights, check_limit, largest_value, nbytes
+from tapwise_export.compiling.footprint import (
+    beside_weights,
+    check_limit,
+    largest_value,
+    nbytes,
+    weight_bytes,
+)
 from tapwise_export.compiling.report import Report, Verdict
 from tapwise_export.compiling.targets import Target
+from tapwise_export.compiling.tuner import Tuner
 from tapwise_export.errors import BrokenExecutableError, CompileError, DoesNotFitError, summary
 from tapwise_export.program import Program
+from tapwise_export.runnable import Executable
 from tapwise_lowering.dtypes import dtype_named, full_width
 from tapwise_lowering.signature import shape_at
-from tapwise_lowering.taps.survey import survey
 
+_PARTS = ("main", "prepare")
 _LACKS = {"tpu": "float64"}
 """XLA would emulate it with a pair of float32, and lose bits and range in silence."""
 
@@ -41,26 +50,35 @@ def check_dtypes(program: Program, target: Target) -> None:
         )
 
 
-def compile_program(program: Program, sizes: Mapping[str, int], device: Device) -> tuple[bytes, Report]:
+def compile_program(
+    program: Program, sizes: Mapping[str, int], device: Device, tune: bool = False
+) -> tuple[bytes, Report]:
     target, started = device.target, time.perf_counter()
     shapes = {spec.name: list(shape_at(spec, sizes)) for spec in program.graph.inputs}
     what = f"the {program.direction} pass at " + ", ".join(f"{n}={shape}" for n, shape in shapes.items())
-    sharding = jax.sharding.SingleDeviceSharding(device.handle)
-    arguments = [
-        jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in program.abstract_arguments(sizes)
-    ]
+    remedy = "Declare a smaller shape" + ", or leave the backward pass out with --no-backward" * bool(
+        program.gradients
+    )
     # Before compiling too, since a compiler can take hours over an absurd shape.
     ends = [*program.arguments, *(() if program.gradients else program.graph.outputs)]
-    _check_fit(sum(nbytes(spec, sizes) for spec in ends), device, what)
+    _check_fit(sum(nbytes(spec, sizes) for spec in ends), device, what, remedy)
     with full_width():
-        traced = program.jitted(target.platform).trace(*arguments)
-        check_limit(largest_value(traced.jaxpr.jaxpr, program), device.limit, what)
-        compiled = compile_traced(traced, device, what)
+        staged = staging.stage(program, sizes, target.platform, Tuner(device) if tune else None)
+        check_limit(largest_value(staged.written.jaxpr, program) * staged.pieces, device.limit, what)
+        compiled = built(
+            staged, device.handle, lambda traced, once: compile_traced(traced, device, what, remedy, once)
+        )
         seconds = time.perf_counter() - started
-        strategies = survey(traced.jaxpr.jaxpr, program.graph.nodes, target.platform)
-    peak = peak_memory(compiled)
-    check_limit(beside_weights(peak, program), device.limit, what)
-    payload, costs = pickle.dumps(serialize_executable.serialize(compiled)), compiled.cost_analysis() or {}
+        strategies, convolutions = staged.survey()
+    prepared = sum(value.size * value.dtype.itemsize for value in staged.split.prepare.out_avals)
+    if (peak := peak_memory(compiled.main)) is not None:  # as if every piece ran at once
+        peak += max(peak - prepared - weight_bytes(program), 0) * (staged.pieces - 1)
+        check_limit(beside_weights(peak - prepared, program), device.limit, what)
+    parts = {name: _serialized(getattr(compiled, name)) for name in _PARTS}
+    payload, flops = (
+        pickle.dumps(vars(compiled) | parts),
+        _known((compiled.main.cost_analysis() or {}).get("flops")),
+    )
     return payload, Report(
         key=keys.executable_key(program, sizes, target),
         sha256=hashlib.sha256(payload).hexdigest(),
@@ -73,22 +91,29 @@ def compile_program(program: Program, sizes: Mapping[str, int], device: Device) 
         compile_seconds=seconds,
         size_bytes=len(payload),
         peak_memory_bytes=peak,
-        flops=_known(costs.get("flops")),
-        estimated_seconds=estimated_seconds(compiled),
+        flops=flops and flops * staged.pieces,
+        estimated_seconds=estimated_seconds(compiled.main),
         strategies=[asdict(choice) for choice in strategies],
         verdict=Verdict(ran=False, checked=False, note=f"no {target.name} device was at hand"),
+        convolutions=[asdict(choice) for choice in convolutions],
+        pieces=staged.pieces,
+        tuned=tune,
     )
 
 
-def compile_traced(traced: Any, device: Device, what: str) -> Any:
-    """Call it inside `full_width()`. `what` names the program in an error."""
+def _serialized(compiled: Any) -> Any:
+    return compiled and serialize_executable.serialize(compiled)
+
+
+def compile_traced(traced: Any, device: Device, what: str, remedy: str = "", one_run: bool = False) -> Any:
+    """Call it inside `full_width()`. `what` names it in an error, and `remedy` is for one too large."""
     try:
-        compiled = traced.lower().compile(cpu_options() if device.target.platform == "cpu" else None)
+        compiled = traced.lower().compile(options(device.target.platform, one_run))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
-            raise _does_not_fit(device, what, summary(error, lines=1)) from None
+            raise _does_not_fit(device, what, summary(error, lines=1), remedy) from None
         raise CompileError(f"XLA cannot compile {what} for {device.target.name}: {summary(error)}") from None
-    _check_fit(peak_memory(compiled) or 0, device, what)
+    _check_fit(peak_memory(compiled) or 0, device, what, remedy)
     return compiled
 
 
@@ -101,14 +126,16 @@ def load(payload: bytes, report: Report, device: Device) -> Executable:
     """Only for bytes that Tapwise itself compiled: they are a pickle of native code."""
     check_hash(payload, report)
     try:
-        native, in_tree, out_tree = pickle.loads(payload)
+        fields = pickle.loads(payload)
         with full_width():
-            loaded: Executable = serialize_executable.deserialize_and_load(
-                native, in_tree, out_tree, device.handle.client, execution_devices=[device.handle]
-            )
+            for name in filter(fields.get, _PARTS):
+                native, in_tree, out_tree = fields[name]
+                fields[name] = serialize_executable.deserialize_and_load(
+                    native, in_tree, out_tree, device.handle.client, execution_devices=[device.handle]
+                )
+        return Executable(**fields)
     except Exception as error:  # unpickling fails in any way
         raise BrokenExecutableError(f"it does not load: {summary(error, lines=1)}") from error
-    return loaded
 
 
 def estimated_seconds(compiled: Any) -> float | None:
@@ -134,15 +161,12 @@ def peak_memory(compiled: Any) -> int | None:
     return int(sum(parts) - stats.alias_size_in_bytes)
 
 
-def _check_fit(needed: int, device: Device, what: str) -> None:
+def _check_fit(needed: int, device: Device, what: str, remedy: str) -> None:
     if (memory := device.memory) is not None and needed > memory:
         figures = f"it needs at least {needed / 2**30:,.1f} GiB of the device's {memory / 2**30:,.1f} GiB"
-        raise _does_not_fit(device, what, figures)
+        raise _does_not_fit(device, what, figures, remedy)
 
 
-def _does_not_fit(device: Device, what: str, figures: str) -> DoesNotFitError:
-    advice = ", or leave the backward pass out with --no-backward" if "backward" in what else ""
-    remedy = "Lower batch_size and raise accumulate" if "training" in what else "Declare a smaller shape"
-    return DoesNotFitError(
-        f"{what} does not fit {device.target.name}: {figures.rstrip('.')}. {remedy}{advice}."
-    )
+def _does_not_fit(device: Device, what: str, figures: str, remedy: str) -> DoesNotFitError:
+    advice = f" {remedy}." if remedy else ""
+    return DoesNotFitError(f"{what} does not fit {device.target.name}: {figures.rstrip('.')}.{advice}")

@@ -1,7 +1,7 @@
 """What is known about one executable."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -38,6 +38,11 @@ class Report:
     """Where the file is."""
     cached: bool = False
     recompiled_because: str | None = None
+    convolutions: list[dict[str, Any]] = field(default_factory=list)
+    pieces: int = 1
+    """Parts of the batch that run side by side. The strategies' shapes are those of one."""
+    tuned: bool = False
+    """Whether the strategies were timed on the device."""
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from tapwise_export import staging
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.manifest import XLA
 from tapwise_export.program import Program
 from tapwise_lowering.dtypes import full_width
-from tapwise_lowering.taps.survey import survey
 
 
 def on_every_platform(bundle: Bundle) -> list[dict[str, Any]]:
@@ -16,8 +16,8 @@ def on_every_platform(bundle: Bundle) -> list[dict[str, Any]]:
         return []
     program = Program(bundle.graph, bundle.manifest.weights)
     with full_width():
-        jaxpr = program.jitted().trace(*program.abstract_arguments(bundle.sample_sizes)).jaxpr.jaxpr
-        surveys = [survey(jaxpr, bundle.graph.nodes, platform) for platform in PLATFORMS]
+        staged = (staging.stage(program, bundle.sample_sizes, name, one_run=True) for name in PLATFORMS)
+        surveys = [each.survey()[0] for each in staged]
     return [
         {name: getattr(choices[0], name) for name in ("node", "op", "module", "shape", "result")}
         | {"strategies": {name: choice.strategy for name, choice in zip(PLATFORMS, choices, strict=True)}}

@@ -54,14 +54,20 @@ def add_runs(y: Array, x: Array, runs: Iterable[Run], axis: int) -> Array:
     return y
 
 
+def held(x: Array) -> Array:
+    """In memory, so that XLA fuses no loop across it. On the CPU, that takes Tapwise's compiler options."""
+    result: Array = lax.optimization_barrier(x)
+    return result
+
+
 def stored(x: Array, platform: str) -> Array:
     """Keep XLA from fusing a pass into the next, which would compute it again for every tap."""
     if platform != "cpu":
-        result: Array = lax.optimization_barrier(x)
-        return result
-    # On the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a loop that
-    # never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
+        return held(x)
+    # By default on the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a
+    # loop that never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
     never = lax.optimization_barrier(jnp.array(False))
+    result: Array
     _, result = lax.while_loop(
         lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x)
     )

@@ -3,10 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from tapwise_lowering.dtypes import FLOAT32, accumulator
 from tapwise_lowering.sizes import is_symbolic
@@ -17,9 +22,10 @@ from tapwise_lowering.taps.axis_map import Pass
 from tapwise_lowering.taps.fixed_point import FRACTION_BITS, FixedPoint
 from tapwise_lowering.taps.strategies import STRATEGIES
 from tapwise_lowering.taps.table import table_of
+from tapwise_lowering.tuning import Candidate
 
-Listener = Callable[[chooser.Plan], None]
-"""Is told each plan as it is chosen."""
+Choose = Callable[[list[chooser.Plan]], chooser.Plan]
+"""From the plans, the cheapest first."""
 
 _TYPICAL_SIZE = 8
 """What the chooser takes a symbolic batch or channel count to be."""
@@ -39,21 +45,21 @@ def tables_of(rank: int, passes: Sequence[Pass], transposed: bool) -> chooser.Ta
 
 
 def lower(
-    x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str, chosen: Listener = lambda plan: None
+    x: Array, *, passes: Sequence[Pass], transposed: bool, platform: str, choose: Choose = itemgetter(0)
 ) -> Array:
     shape = result_shape(x.shape, passes, transposed)
     if 0 in shape or 0 in x.shape:
         return jnp.zeros(shape, x.dtype)
     if isinstance(passes[0].map, FixedPoint):
         for number, one in enumerate(passes):
-            x = _fixed_point(stored(x, platform) if number else x, one, platform, chosen)
+            x = _fixed_point(stored(x, platform) if number else x, one, platform, choose)
         return x
     copies = not transposed and all(axis_map.copies for _, axis_map in passes)
     y = _best(
         x if copies else x.astype(accumulator(x.dtype)),
         tables_of(x.ndim, passes, transposed),
         platform,
-        chosen,
+        choose,
     )
     for axis, axis_map in passes:
         if not axis_map.is_concrete:
@@ -61,11 +67,35 @@ def lower(
     return y.astype(x.dtype)
 
 
-def _best(x: Array, tables: chooser.Tables, platform: str, chosen: Listener) -> Array:
+def candidates(
+    x: Any, *, passes: Sequence[Pass], transposed: bool, platform: str, count: int
+) -> list[Candidate]:
+    """The cheapest plans, up to `count` of them. Their order is all that is said of their cost."""
+    found: dict[str, Candidate] = {}
+    for rank in range(count):
+        steps: list[chooser.Step] = []
+
+        def choose(
+            plans: list[chooser.Plan], rank: int = rank, steps: list[chooser.Step] = steps
+        ) -> chooser.Plan:
+            steps.extend(plan := plans[min(rank, len(plans) - 1)])
+            return plan
+
+        lowering = partial(lower, passes=passes, transposed=transposed, platform=platform, choose=choose)
+        traced = jax.make_jaxpr(lowering)(jax.ShapeDtypeStruct(x.shape, x.dtype))
+        name = chooser.describe(tuple(steps)) or "nothing to compute"
+        found.setdefault(name, Candidate(name, 1, partial(_again, traced)))
+    return list(found.values())
+
+
+def _again(traced: ClosedJaxpr, x: Array) -> Array:
+    result: Array = jaxpr_as_fun(traced)(x)[0]
+    return result
+
+
+def _best(x: Array, tables: chooser.Tables, platform: str, choose: Choose) -> Array:
     shape = [_TYPICAL_SIZE if is_symbolic(size) else size for size in x.shape]
-    plan = chooser.ranked(shape, x.dtype, tables, platform)[0]
-    chosen(plan)
-    return run(x, plan, platform)
+    return run(x, choose(chooser.ranked(shape, x.dtype, tables, platform)), platform)
 
 
 def run(x: Array, plan: Sequence[chooser.Step], platform: str) -> Array:
@@ -85,7 +115,7 @@ def _run_loop(x: Array, steps: Sequence[chooser.Step], platform: str) -> Array:
     return x.reshape(*outer, *x.shape[first - shift : last + 1 - shift], *inner)
 
 
-def _fixed_point(x: Array, one: Pass, platform: str, chosen: Listener) -> Array:
+def _fixed_point(x: Array, one: Pass, platform: str, choose: Choose) -> Array:
     unit = 1 << FRACTION_BITS
     if not one.map.is_concrete:
         total = symbolic.apply(x.astype(np.int32), one.map, one.axis % x.ndim, False, unit)
@@ -93,8 +123,8 @@ def _fixed_point(x: Array, one: Pass, platform: str, chosen: Listener) -> Array:
         tables = tables_of(x.ndim, [one], False)
         if not any((table.weight * 2**15 % 1).any() for _, table in tables):
             # 9 whole bits and 15 of fraction: float32 holds every partial sum exactly.
-            exact = _best(x.astype(FLOAT32), tables, platform, chosen)
+            exact = _best(x.astype(FLOAT32), tables, platform, choose)
             return jnp.clip(jnp.floor(exact + 0.5), 0, 255).astype(x.dtype)
         whole = [(axis, replace(table, weight=table.weight * unit)) for axis, table in tables]
-        total = _best(x.astype(np.int32), whole, platform, chosen)
+        total = _best(x.astype(np.int32), whole, platform, choose)
     return jnp.clip((total + unit // 2) >> FRACTION_BITS, 0, 255).astype(x.dtype)

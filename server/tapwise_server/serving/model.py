@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from tapwise_export import probes, rows
 from tapwise_export.compiling.footprint import check_limit, nbytes
 from tapwise_export.errors import DoesNotFitError, TooLargeError
 from tapwise_export.program import Gradients, Program
+from tapwise_export.runnable import Prepared
 from tapwise_export.storage import Arrays
 from tapwise_lowering import guards, signature
 from tapwise_lowering.dtypes import full_width
@@ -91,6 +93,7 @@ class Model:
             self._weights = jax.device_put(bundle.weights, compiler.services.device.handle)
         if compiler.services.target.platform == "cpu":  # views, so that there is one copy
             bundle.weights = {name: np.asarray(array) for name, array in self._weights.items()}
+        self._prepared: Prepared = WeakValueDictionary()
         self._lock = threading.Lock()
         self._loaded: dict[Key, Loaded] = {}
         self._pending: dict[Key, Pending] = {}
@@ -100,7 +103,9 @@ class Model:
     @property
     def size_bytes(self) -> int:
         executables = sum(loaded.size_bytes for loaded in list(self._loaded.values()))
-        return executables + sum(int(array.nbytes) for array in self._weights.values())
+        return executables + sum(
+            int(array.nbytes) for array in (*self._weights.values(), *self._prepared.values())
+        )
 
     def bind(self, shapes: Mapping[str, Sequence[int]]) -> tuple[Key, dict[str, int]]:
         """The forward pass for shapes that pass the guards and the limit on memory, and their sizes."""
@@ -205,13 +210,11 @@ class Model:
         executable, report = self._compiler.get(
             Need(program, sizes, self._limit(sizes), urgent, pending.waiting)
         )
-        weights = [self._weights[name] for name in program.weight_names]
-        names, results = [spec.name for spec in program.arguments[len(weights) :]], program.results
+        bound = executable.bound([self._weights[name] for name in program.weight_names], self._prepared)
+        names, results = program.given_names, program.results
 
         def run(arrays: Arrays) -> Arrays:
-            with full_width():
-                values = executable(*weights, *[arrays[name] for name in names])
-            return {name: np.asarray(value) for name, value in zip(results, values, strict=True)}
+            return dict(zip(results, bound(*[arrays[name] for name in names]), strict=True))
 
         loaded = Loaded(key, run, report.size_bytes)
         with self._lock:

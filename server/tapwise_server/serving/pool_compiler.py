@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tapwise_export.bundle import Bundle
-from tapwise_export.compiler import Executable
 from tapwise_export.compiling import checks, executable, keys
 from tapwise_export.compiling.footprint import beside_weights, check_limit
 from tapwise_export.compiling.report import Report
 from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_export.program import Program
+from tapwise_export.runnable import Executable
 from tapwise_lowering.errors import InputError
 from tapwise_server.errors import ServingError, UnavailableError
 from tapwise_server.jobs.kinds.compiling import order_for

@@ -105,7 +105,16 @@ def make(
             "`keep: best` and `validate_every` need `validation`: a dataset, or a share such as 0.1"
         )
     return Plan(
-        Step(recipe, training, validation, _learned(recipe, subject.manifest, training)), found, steps, size
+        Step(
+            recipe,
+            training,
+            validation,
+            _learned(recipe, subject.manifest, training),
+            subject.graph.shortcuts,
+        ),
+        found,
+        steps,
+        size,
     )
 
 

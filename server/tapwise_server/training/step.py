@@ -1,22 +1,26 @@
 """The training step and the validation step, as pure functions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.dtypes import DType, accumulator
 from tapwise_lowering.graph import Graph
 from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.passes.rewriting import Rewriter
 from tapwise_lowering.precision import products_in
 from tapwise_lowering.tuning import tuned_for
 from tapwise_server.training import losses, metrics, optimizers
 from tapwise_server.training.losses import Term
 from tapwise_server.training.recipe import Recipe
 
+T = TypeVar("T")
 Tensors = dict[str, Array]
 
 
@@ -55,6 +59,8 @@ class Step:
     validation: Objective | None
     learned: Mapping[str, DType]
     """The weights that the optimiser moves, and how the model stores each."""
+    shortcuts: bool = False
+    """As in the model's graph for inference, which is the one that was verified with them."""
 
     def start(self, weights: Mapping[str, Array]) -> State:
         parameters = {name: weights[name].astype(accumulator(dtype)) for name, dtype in self.learned.items()}
@@ -80,8 +86,9 @@ class Step:
             outputs, updates = _call(self.training.graph, weights, batch, key)
             return losses.total(self.training.terms, outputs, batch), updates
 
-        with products_in(self.recipe.precision), tuned_for(platform):
-            (loss, updates), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.parameters)
+        with products_in(self.recipe.precision):
+            differentiated = partial(jax.value_and_grad(loss_of, has_aux=True), state.parameters)
+            (loss, updates), gradients = self._tuned(platform, differentiated)
         state = state._replace(buffers={name: updates[name] for name in state.buffers})
         if state.gathered:
             loss *= controls.share.astype(loss.dtype)
@@ -96,6 +103,11 @@ class Step:
         else:
             state, norm = self._update(state, gradients, controls.rate)
         return state, jnp.stack([loss, norm.astype(loss.dtype)])
+
+    def _tuned(self, platform: str, function: Callable[[], T]) -> T:
+        """By the cost rules, never by timing: a job must resume to the same bits."""
+        with tuned_for(platform, self.shortcuts):
+            return Rewriter(platform, Chooser(self.shortcuts, prepared=False)).call(function)
 
     def _update(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
         gradients, norm = optimizers.clipped(gradients, self.recipe)
@@ -112,8 +124,8 @@ class Step:
         """The counts of the first `rows`. Any others only fill a batch whose size the model fixes."""
         assert self.validation is not None
         weights = fixed | state.buffers | self.stored(state.parameters)
-        with tuned_for(platform):  # in full precision, as the new version will be served
-            outputs, _ = _call(self.validation.graph, weights, batch, None)
+        # In full precision, as the new version will be served.
+        outputs, _ = self._tuned(platform, partial(_call, self.validation.graph, weights, batch, None))
         if rows < len(next(iter(batch.values()))):
             outputs, batch = jax.tree.map(lambda a: a[:rows] if a.ndim else a, (outputs, batch))
         return metrics.counts(self.validation.terms, outputs, batch)

@@ -7,15 +7,17 @@ finite differences of that same graph in float64, which involve no differentiati
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from tapwise_export import sketch
+from tapwise_export.compiler import LocalCompiler
 from tapwise_export.errors import VerificationError, summary
 from tapwise_export.manifest import SKETCH, Check, Status
-from tapwise_export.program import GRAD, Gradients
-from tapwise_export.runner import Runner
+from tapwise_export.probes import Sizes
+from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.sources import Capture
 from tapwise_export.storage import Arrays
 from tapwise_export.verification import Verifier
@@ -52,11 +54,11 @@ def check_backward(
         n: np.asarray(point[n] + _JITTER * u * noise(point[n])).astype(point[n].dtype)
         for n, u in units.items()
     }
-    actual, wide, runner = form(point | grads), _wide(point | grads), _wide_runner(capture)
+    actual, wide, in_float64 = form(point | grads), _wide(point | grads), _widely(capture, probe.sizes)
 
     def loss(direction: Arrays, step: float) -> float:
         moved = {name: np.asarray(wide[name] + np.float64(step) * d) for name, d in direction.items()}
-        outputs = runner.call(wide | moved, probe.sizes)
+        outputs = in_float64(wide | moved)
         return sum(float(np.vdot(outputs[name], wide[GRAD + name])) for name in gradients.of)
 
     def error_of(found: Arrays, tolerance: float) -> float:
@@ -81,7 +83,7 @@ def check_backward(
     try:
         error = gap = error_of(actual, tolerance)
         if tolerance < gap < math.inf:  # rounding is ruled out before this counts as a fault
-            error = error_of(runner.call(wide, probe.sizes, gradients), tolerance)
+            error = error_of(_widely(capture, probe.sizes, gradients)(wide), tolerance)
             how = f"in float64, by finite differences; the stored module is {gap:.1e} from them"
     except (TapwiseError, FloatingPointError) as problem:
         return Status("not run", f"it could not be checked {_HOW}: {summary(problem)}"), {}
@@ -122,10 +124,20 @@ def _wide_nodes(nodes: Sequence[Node]) -> tuple[Node, ...]:
     )
 
 
-def _wide_runner(capture: Capture) -> Runner:
+def _widely(capture: Capture, sizes: Sizes, gradients: Gradients | None = None) -> Callable[[Arrays], Arrays]:
+    """The model in float64. It takes its weights with each call."""
     graph = capture.graph
     inputs, outputs = (
         tuple(replace(s, dtype=_widened(s.dtype)) for s in specs) for specs in (graph.inputs, graph.outputs)
     )
     roles = {n: replace(w, dtype=_widened(dtype_named(w.dtype)).name) for n, w in capture.roles.items()}
-    return Runner(replace(graph, inputs=inputs, outputs=outputs, nodes=_wide_nodes(graph.nodes)), roles, {})
+    program = Program(
+        replace(graph, inputs=inputs, outputs=outputs, nodes=_wide_nodes(graph.nodes)), roles, gradients
+    )
+    compiled = cache(partial(LocalCompiler().compile, program, sizes))
+
+    def run(arrays: Arrays) -> Arrays:
+        results = compiled()(*(arrays[spec.name] for spec in program.arguments))
+        return dict(zip(program.results, results, strict=True))
+
+    return run

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from tapwise_lowering import tuning
-from tapwise_lowering.dtypes import accumulator
+from tapwise_lowering.convolution.layer import Ints, Layer, Role
+from tapwise_lowering.convolution.primitive import convolve
+from tapwise_lowering.dtypes import FLOAT32, accumulator
+from tapwise_lowering.kernels.pointwise import before_enlarging
 from tapwise_lowering.kernels.product_convolution import by_patches, by_products
-from tapwise_lowering.kernels.volume_convolution import by_slices
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.registry import aten
 
@@ -40,28 +43,53 @@ def convolution(
     stride, padding, dilation, extra = (
         per_axis(v, rank) for v in (stride, padding, dilation, output_padding)
     )
-    geometry: dict[str, Any] = {"window_strides": stride, "padding": [(p, p) for p in padding]}
-    if transposed:
-        # A plain convolution over the input spread out by the stride, with the filter mirrored.
-        inputs, outputs, *window = weight.shape
-        grouped = weight.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
-        weight = jnp.flip(grouped.reshape(groups * outputs, inputs // groups, *window), range(2, rank + 2))
-        margins = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
-        pads = [(margin, margin + more) for margin, more in zip(margins, extra, strict=True)]
-        geometry = {"window_strides": (1,) * rank, "padding": pads, "lhs_dilation": stride}
-    plain = (groups, transposed, max(padding), max(dilation)) == (1, False, 0, 1)
-    tiles = plain and stride == weight.shape[2:]
+    pads = tuple((amount, amount) for amount in padding)
 
-    def convolve(x: Array, weight: Array, precision: lax.Precision) -> Array:
-        if tiles and math.prod(stride) >= _PATCH_FROM:
+    def for_cpu(x: Array, weight: Array) -> Array:
+        window, sizes, widths = weight.shape[2:], x.shape[2:], (weight.shape[1] * groups, weight.shape[0])
+        if transposed:  # the input's gradient of the convolution that goes the other way
+            axes = zip(sizes, stride, padding, dilation, window, extra, strict=True)
+            sizes = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + more for n, s, p, d, k, more in axes)
+        layer = Layer(x.shape[0], sizes, *widths, window, stride, pads, dilation, groups)
+        y = convolve(jnp.moveaxis(x, 1, -1), weight, layer, Role.INPUT if transposed else Role.OUTPUT)
+        return jnp.moveaxis(y, -1, 1)
+
+    def product(x: Array, weight: Array, precision: lax.Precision) -> Array:
+        on_cpu = tuning.platform() == "cpu"
+        # An output padding of a whole stride has no convolution that goes the other way.
+        reversible = not transposed or all(more < step for more, step in zip(extra, stride, strict=True))
+        if on_cpu and x.dtype == FLOAT32 and x.size and weight.size and reversible:
+            return for_cpu(x, weight)
+        plain = (groups, transposed, max(padding), max(dilation)) == (1, False, 0, 1)
+        if plain and stride == weight.shape[2:] and math.prod(stride) >= _PATCH_FROM:
             return by_patches(x, weight, precision)
-        if (work.name, tuning.platform()) == ("float64", "cpu"):
-            return by_products(x, weight, rhs_dilation=dilation, feature_group_count=groups, **geometry)
-        if (rank, groups, transposed, tuning.platform()) == (3, 1, False, "cpu"):
-            return by_slices(x, weight, precision, stride=stride, padding=padding, dilation=dilation)
-        return lax.conv_general_dilated(
-            x, weight, rhs_dilation=dilation, feature_group_count=groups, precision=precision, **geometry
-        )
+        geometry: dict[str, Any] = {"window_strides": stride, "padding": pads}
+        if transposed:
+            weight, geometry = _as_plain(weight, stride, padding, dilation, extra, groups)
+        geometry |= {"rhs_dilation": dilation, "feature_group_count": groups}
+        if on_cpu and work.name == "float64":
+            return by_products(x, weight, **geometry)
+        return lax.conv_general_dilated(x, weight, precision=precision, **geometry)
 
-    y = multiply(convolve, x.astype(work), weight.astype(work))
+    if x.dtype == FLOAT32 and (groups, transposed, max(padding), max(*stride, *weight.shape[2:])) == (
+        1,
+        False,
+        0,
+        1,
+    ):
+        y = before_enlarging(partial(multiply, product), x, weight)
+    else:
+        y = multiply(product, x.astype(work), weight.astype(work))
     return (y if bias is None else y + bias.reshape(-1, *(1,) * rank)).astype(x.dtype)
+
+
+def _as_plain(
+    weight: Array, stride: Ints, padding: Ints, dilation: Ints, extra: Ints, groups: int
+) -> tuple[Array, dict[str, Any]]:
+    """A plain convolution over the input spread out by the stride, with the filter mirrored."""
+    inputs, outputs, *window = weight.shape
+    grouped = weight.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
+    weight = jnp.flip(grouped.reshape(groups * outputs, inputs // groups, *window), range(2, weight.ndim))
+    margins = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
+    pads = [(margin, margin + more) for margin, more in zip(margins, extra, strict=True)]
+    return weight, {"window_strides": (1,) * len(window), "padding": pads, "lhs_dilation": stride}

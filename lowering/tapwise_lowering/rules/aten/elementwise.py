@@ -39,8 +39,13 @@ def _register(functions: dict[str, Callable[..., Array]], *overloads: str, to_fl
         )
 
 
+@jax.custom_jvp
 def _relu(x: Array) -> Array:
-    return jnp.where(x <= 0, jnp.zeros_like(x), x)  # keeps NaN, and has no gradient at 0
+    return jnp.where(x <= 0, jnp.zeros_like(x), x)  # keeps NaN
+
+
+# From the result, which the next layer keeps in any case. There is no gradient at 0.
+_relu.defjvps(lambda tangent, y, _: jnp.where(y <= 0, jnp.zeros_like(tangent), tangent))
 
 
 def _sign(x: Array) -> Array:
@@ -223,11 +228,21 @@ def elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return _promoted(activate, x)
 
 
+def _normal_share(x: Array) -> Array:
+    return 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+_gelu = with_slopes(
+    lambda x: x * _normal_share(x),
+    lambda _, x: _normal_share(x) + x * jnp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)),
+)
+
+
 @aten("gelu")
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
         return _promoted(jax.nn.gelu, x)
-    return _promoted(lambda x: x * 0.5 * (1 + lax.erf(x * math.sqrt(0.5))), x)
+    return _promoted(_gelu, x)
 
 
 @aten("_to_copy")

@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
 from tapwise_lowering.errors import UnsupportedError
-from tapwise_lowering.kernels.softmax import softmax
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.aten.elementwise import cast
 from tapwise_lowering.rules.registry import aten
@@ -55,7 +55,11 @@ def bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Ar
 
 @aten("linear")
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    y = _product(x, weight.T)
+    def by_rows(x: Array, weight: Array, precision: lax.Precision) -> Array:
+        """With no transposition, so that the weight's gradient needs none either."""
+        return jnp.inner(x, weight, precision=precision, preferred_element_type=accumulator(x.dtype))
+
+    y = multiply(by_rows, x, weight)
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
@@ -74,18 +78,20 @@ def attention(
 ) -> Array:
     if enable_gqa:
         keys, values = (jnp.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
-    scores = _product(query, keys.mT)
-    scores *= lax.rsqrt(jnp.asarray(query.shape[-1]).astype(scores.dtype)) if scale is None else scale
+    if dropout_p and key is None:
+        raise UnsupportedError("attention with dropout needs a random key")
+    work = accumulator(query.dtype)
+    factor = lax.rsqrt(jnp.asarray(query.shape[-1]).astype(work)) if scale is None else scale
+    scores = _product(query.astype(work) * factor, keys.astype(work).mT)
     if is_causal:
-        mask = jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool)
-    if mask is None:
-        shares = softmax(scores)
-    else:
-        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype.kind == "b" else scores + mask
-        blind = jnp.isneginf(scores).all(-1, keepdims=True)  # PyTorch gives such a row zeros, not NaN
-        shares = jnp.where(blind, 0, softmax(jnp.where(blind, 0, scores)))
-    if dropout_p:
-        if key is None:
-            raise UnsupportedError("attention with dropout needs a random key")
-        shares = jnp.where(jax.random.bernoulli(key, dropout_p, shares.shape), 0, shares / (1 - dropout_p))
-    return _product(shares, values.astype(shares.dtype)).astype(query.dtype)
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
+    elif mask is not None:
+        scores += jnp.where(mask, 0, -jnp.inf).astype(work) if mask.dtype.kind == "b" else mask
+    top = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-np.inf))
+    blind = jnp.isneginf(top)  # PyTorch gives such a row zeros, not NaN
+    terms = jnp.exp(scores - jnp.where(blind, 0, top))
+    sums = jnp.where(blind, 1, terms.sum(-1, keepdims=True))
+    if key is not None and dropout_p:
+        terms = jnp.where(jax.random.bernoulli(key, dropout_p, terms.shape), 0, terms / (1 - dropout_p))
+    # Dividing last touches a row of values, and not one of scores.
+    return (_product(terms, values.astype(work)) * (1 / sums)).astype(query.dtype)

@@ -1,7 +1,8 @@
 """Batch, layer and group norm. Statistics of half precision are float32."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,54 +14,68 @@ from tapwise_lowering.taps.algebra import Size
 Maybe = Array | None
 
 
-def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    wide = x.astype(accumulator(x.dtype))
-    mean = wide.mean(axes, keepdims=True)
-    return mean, jnp.square(wide - mean).mean(axes, keepdims=True)
-
-
-def _affine(y: Array, weight: Maybe, bias: Maybe) -> Array:
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
-
-
 def _channels(values: Array, x: Array) -> Array:
     return values.astype(accumulator(x.dtype)).reshape(-1, *(1,) * (x.ndim - 2))
 
 
-def _channel_affine(y: Array, x: Array, weight: Maybe, bias: Maybe) -> Array:
-    return _affine(y, *(None if v is None else _channels(v, x) for v in (weight, bias))).astype(x.dtype)
+def _normalized(
+    x: Array, average: Callable[[Array], Array], weight: Maybe, bias: Maybe, eps: float
+) -> tuple[Array, Array, Array]:
+    """The result, the mean and the variance. `average` keeps the axes. Weight and bias fit its result.
+
+    The mean reaches the gradient only through `drift`, which is zero. Then the backward pass takes two
+    sums over `x`, and not four.
+    """
+    wide = x.astype(accumulator(x.dtype))
+    mean = average(wide)
+    centred, drift = wide - lax.stop_gradient(mean), mean - lax.stop_gradient(mean)
+    # The other way round, so that XLA does not store `centred` for two readers.
+    variance = average(jnp.square(lax.stop_gradient(mean) - wide)) - drift * drift
+    scale = lax.rsqrt(variance + eps) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - drift * scale
+    return (centred * scale + shift).astype(x.dtype), mean, variance
+
+
+def _per_channel(values: Maybe, x: Array) -> Maybe:
+    return None if values is None else _channels(values, x)
 
 
 @aten("native_layer_norm")
 def layer_norm(x: Array, shape: Sequence[Size], weight: Maybe, bias: Maybe, eps: float) -> tuple[Array, ...]:
-    mean, variance = _moments(x, range(x.ndim - len(shape), x.ndim))
-    scale = lax.rsqrt(variance + eps)
-    return _affine((x - mean) * scale, weight, bias).astype(x.dtype), mean, scale
+    average = partial(jnp.mean, axis=range(x.ndim - len(shape), x.ndim), keepdims=True)
+    y, mean, variance = _normalized(x.astype(accumulator(x.dtype)), average, None, None, eps)
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).astype(x.dtype), mean, lax.rsqrt(variance + eps)
 
 
 @aten("native_group_norm")
 def group_norm(
     x: Array, weight: Maybe, bias: Maybe, batch: Size, channels: int, area: Size, groups: int, eps: float
 ) -> tuple[Array, ...]:
-    grouped = x.reshape(batch, groups, channels // groups * area)
-    mean, variance = _moments(grouped, [2])
-    scale = lax.rsqrt(variance + eps)
-    y = ((grouped - mean) * scale).reshape(x.shape)
-    return _channel_affine(y, x, weight, bias), mean[..., 0], scale[..., 0]
+    def average(values: Array) -> Array:
+        """Of each channel first, so that no axis of `x` is split or merged."""
+        each = values.mean(range(2, x.ndim)).reshape(batch, groups, channels // groups)
+        spread = jnp.broadcast_to(each.mean(2, keepdims=True), each.shape)
+        return spread.reshape(batch, channels, *(1,) * (x.ndim - 2))
+
+    y, *moments = _normalized(x, average, _per_channel(weight, x), _per_channel(bias, x), eps)
+    mean, variance = (each.reshape(batch, groups, channels // groups)[..., 0] for each in moments)
+    return y, mean, lax.rsqrt(variance + eps)
 
 
 @aten("_native_batch_norm_legit_no_training")
 def batch_norm_eval(
     x: Array, weight: Maybe, bias: Maybe, mean: Array, variance: Array, momentum: float, eps: float
 ) -> tuple[Array, ...]:
-    y = (x - _channels(mean, x)) * lax.rsqrt(_channels(variance, x) + eps)
-    return _channel_affine(y, x, weight, bias), jnp.zeros(0, x.dtype), jnp.zeros(0, x.dtype)
+    """Folded to a scale and a shift, as PyTorch does. They depend on weights alone."""
+    scale = lax.rsqrt(_channels(variance, x) + eps) * (1 if weight is None else _channels(weight, x))
+    shift = (0 if bias is None else _channels(bias, x)) - _channels(mean, x) * scale
+    return (x * scale + shift).astype(x.dtype), jnp.zeros(0, x.dtype), jnp.zeros(0, x.dtype)
 
 
 def _batch_norm(x: Array, weight: Maybe, bias: Maybe, eps: float) -> tuple[Array, Array, Array]:
-    mean, variance = _moments(x, [0, *range(2, x.ndim)])
-    y = _channel_affine((x - mean) * lax.rsqrt(variance + eps), x, weight, bias)
+    average = partial(jnp.mean, axis=[0, *range(2, x.ndim)], keepdims=True)
+    y, mean, variance = _normalized(x, average, _per_channel(weight, x), _per_channel(bias, x), eps)
     return y, mean.ravel(), variance.ravel()
 
 

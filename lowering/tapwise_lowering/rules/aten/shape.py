@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tapwise_lowering import tuning
 from tapwise_lowering.dtypes import result_type
 from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.kernels.pointwise import Joined
 from tapwise_lowering.rules.aten.indexing import rows_of
 from tapwise_lowering.rules.registry import aten
 from tapwise_lowering.sizes import is_symbolic
@@ -47,7 +49,8 @@ def expand(x: Array, size: Sequence[Size], *, implicit: bool = False) -> Array:
 def cat(tensors: Sequence[Array], dim: int = 0) -> Array:
     dtype = result_type(*tensors)
     parts = [x for x in tensors if x.shape != (0,)] or tensors  # such a tensor joins any shape
-    return jnp.concatenate([x.astype(dtype) for x in parts], dim)
+    parts = [x.astype(dtype) for x in parts]
+    return tuning.noted(jnp.concatenate(parts, dim), Joined(parts, dim))
 
 
 def _bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:

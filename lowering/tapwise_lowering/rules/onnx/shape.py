@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tapwise_lowering import tuning
 from tapwise_lowering.errors import InputError, NotSymbolicError
 from tapwise_lowering.expressions import Expr, evaluate, render
+from tapwise_lowering.kernels.pointwise import Joined
 from tapwise_lowering.kernels.shuffle import shuffle, unshuffle
 from tapwise_lowering.rules.onnx.known import (
     Ints,
@@ -102,7 +104,12 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @onnx("Concat", folds=Folds.SIZES)
 def concat(*parts: Tensor, axis: int) -> Tensor:
-    return numpy_for(parts[0]).concatenate(parts, axis)
+    joined = numpy_for(parts[0]).concatenate(parts, axis)
+    return (
+        tuning.noted(joined, Joined([*map(jnp.asarray, parts)], axis))
+        if isinstance(joined, Array)
+        else joined
+    )
 
 
 @onnx("Expand", constants=[1], folds=Folds.SIZES)

@@ -36,6 +36,8 @@ class Request(BaseModel):
     shapes: list[str | dict[str, int | list[int]]] = Field([], max_length=shapes.MAX_SHAPES)
     precision: str | None = None
     backward: bool = True
+    tune: bool = False
+    """Time each kernel's strategies on the device, and keep the quickest."""
 
 
 def order(submitted: Mapping[str, Any], services: Services) -> Order:
@@ -51,9 +53,8 @@ def order(submitted: Mapping[str, Any], services: Services) -> Order:
     sizes = version.shapes
     if request.shapes:
         sizes = shapes.resolve(services.bundles.graph(version), version.sample_sizes, request.shapes)
-    return order_for(
-        version, target, sizes, request.precision or services.precision_for(target), request.backward
-    )
+    precision = request.precision or services.precision_for(target)
+    return order_for(version, target, sizes, precision, request.backward, tune=request.tune)
 
 
 def order_for(
@@ -68,6 +69,7 @@ def order_for(
     rejected: Mapping[str, str] | None = None,
     gradients: Gradients | None = None,
     memory_limit: int | None = None,
+    tune: bool = False,
 ) -> Order:
     target.check_precision(precision)
     request = {
@@ -82,10 +84,10 @@ def order_for(
         **({"rejected": dict(rejected)} if rejected else {}),
         **({"gradients": {"of": [*gradients.of], "wrt": [*gradients.wrt]}} if gradients else {}),
         **({"memory_limit": memory_limit} if memory_limit else {}),
+        **({"tune": True} if tune else {}),
     }
-    queue = (
-        queues.for_device(target) if target.means_attached else queues.for_compiler(target.platform, urgent)
-    )
+    on_device = target.means_attached or (tune and target.platform != "cpu")
+    queue = queues.for_device(target) if on_device else queues.for_compiler(target.platform, urgent)
     return Order(KIND, request, queue, len(sizes) * (1 + backward))
 
 
@@ -98,7 +100,14 @@ def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     shelf = _PoolShelf(Executables(context.store), context, version.graph)
     with Bundles(context.store).opened(version) as bundle:
         device = replace(device, limit=request.get("memory_limit"))
-        builder = Builder(bundle, device, shelf, request["precision"], request.get("rejected", {}))
+        builder = Builder(
+            bundle,
+            device,
+            shelf,
+            request["precision"],
+            request.get("rejected", {}),
+            request.get("tune", False),
+        )
         if chosen := request.get("gradients"):  # one backward pass, for a request that waits
             gradients = Gradients(tuple(chosen["of"]), tuple(chosen["wrt"]))
             program = Program(bundle.graph, bundle.manifest.weights, gradients, request["precision"])

@@ -90,7 +90,12 @@ def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
 
 
 def _compiler(device: Device) -> Any:
-    return partial(executable.compile_traced, device=device, what="the training step")
+    return partial(
+        executable.compile_traced,
+        device=device,
+        what="the training step",
+        remedy="Lower batch_size and raise accumulate",
+    )
 
 
 def _train(

@@ -1,0 +1,117 @@
+"""The strategies that fit a convolution, and what each should cost.
+
+The unit is about a nanosecond on two cores with AVX-512, and only the ratios matter.
+`python -m benchmarks.convolutions` checks the figures.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from tapwise_lowering.convolution import banded, direct, product, shifts, winograd
+from tapwise_lowering.convolution.layer import Layer, Role
+from tapwise_lowering.tuning import Candidate
+
+MULTIPLY_ADD = 1 / 150
+MOVE = 0.2
+"""Writing one activation and reading it again."""
+WEIGHT = 0.3
+"""Reading one weight, which no cache holds from the last call."""
+TURN = 0.5
+"""One element of a product's operand that lies across its sum, as in a filter's gradient."""
+MAX_SHIFTS = 81
+"""Places in a depthwise window. Each is a term to compile."""
+NARROW = 4
+"""Channels, up to which a picture's convolution is worth banding."""
+WIDE = 16
+"""Channels on both sides, from which Winograd's transforms can repay themselves."""
+
+
+@dataclass(frozen=True)
+class Chooser:
+    winograd: bool
+    prepared: bool
+    """Whether work on the filter alone is done once, and not in every call as in training."""
+
+    def ranked(self, layer: Layer, role: Role) -> list[Candidate]:
+        """The cheapest first."""
+        return sorted(self._candidates(layer, role), key=lambda candidate: candidate.cost)
+
+    def _candidates(self, layer: Layer, role: Role) -> Iterator[Candidate]:
+        def candidate(name: str, cost: float, apply: Callable[..., Array], **options: Any) -> Candidate:
+            return Candidate(name, cost, partial(apply, layer, role, **options))
+
+        depthwise, strided = 1 < layer.groups == layer.channels == layer.outputs, max(layer.strides) > 1
+        if role == Role.INPUT and not strided and (depthwise or layer.groups == 1):
+            for name, cost, run in self._candidates(layer.mirrored(), Role.OUTPUT):
+                yield Candidate(name, cost, partial(_mirrored, run, depthwise))
+            return
+        yield candidate("direct", _direct_cost(layer, role), direct.apply)
+        if depthwise and layer.taps <= MAX_SHIFTS:
+            yield candidate("shifts", layer.pixels * layer.channels * layer.taps * MOVE / 4, shifts.apply)
+        if layer.groups > 1:
+            return
+        yield candidate("product", _product_cost(layer, role), product.apply)
+        if role == Role.INPUT or layer.taps == 1:
+            return
+        if role == Role.OUTPUT and not strided and layer.outputs < layer.channels:
+            # The products first, and then their shifted sum, which moves less where outputs are few.
+            run = partial(_mirrored, partial(product.apply, layer.mirrored(), Role.INPUT), False)
+            yield Candidate("product first", _product_cost(layer.mirrored(), Role.INPUT), run)
+        wide = min(layer.channels, layer.outputs) >= WIDE
+        if self.winograd and layer.window == (3, 3) and layer.unit_steps and wide:
+            for tile in winograd.POINTS:
+                yield candidate(
+                    f"winograd {tile}", self._winograd_cost(layer, role, tile), winograd.apply, tile=tile
+                )
+        if layer.rank == 3 or (layer.rank == 2 and layer.channels <= NARROW):
+            for block in (1, 2, 4, 8):
+                small = banded.inner_layer(layer, block)
+                cost = math.prod(small.shape(Role.INPUT)) * (MOVE + 2 / layer.channels)
+                if block > 1 or role == Role.FILTER:
+                    cost += layer.pixels * layer.outputs * MOVE
+                for name, more, run in self.ranked(small, role)[:2]:
+                    yield candidate(
+                        f"banded {block}, {name}", cost + more, banded.apply, block=block, inner=run
+                    )
+
+    def _winograd_cost(self, layer: Layer, role: Role, tile: int) -> float:
+        points = (tile + 2) ** 2
+        values = points * layer.batch * math.prod(winograd.tiles(layer, tile))
+        transforms = values * (layer.channels + layer.outputs + 32) * MOVE * 1.4
+        turned = values * layer.channels * TURN if role == Role.FILTER else 0
+        weights = points * (layer.channels * layer.outputs * WEIGHT * (1 if self.prepared else 3) + 1000)
+        return transforms + turned + _multiplying(values, layer.channels, layer.outputs) + weights
+
+
+def _mirrored(run: Callable[..., Array], depthwise: bool, a: Array, weight: Array) -> Array:
+    weight = jnp.flip(weight, range(2, weight.ndim))
+    return run(a, weight if depthwise else weight.swapaxes(0, 1))
+
+
+def _multiplying(rows: int, inner: int, columns: int) -> float:
+    return rows * inner * max(columns, 16) * MULTIPLY_ADD
+
+
+def _direct_cost(layer: Layer, role: Role) -> float:
+    pixels = layer.batch * math.prod(layer.sizes) if role == Role.INPUT else layer.pixels
+    inner, columns = layer.channels * layer.taps, layer.outputs
+    # Eigen copies each window, by vectors along the channels, or for a filter's gradient along the batch.
+    copying = 0.3 + 2.5 / layer.batch if role == Role.FILTER else 0.05 + 2.5 / layer.channels
+    copying = copying * (3 if layer.rank == 3 else 1) + (5 if layer.groups > 1 else 0)
+    moved = pixels * (inner + columns * (role == Role.FILTER)) * copying + inner * columns * WEIGHT * 2
+    return moved + _multiplying(pixels, inner, columns // layer.groups) * 1.05
+
+
+def _product_cost(layer: Layer, role: Role) -> float:
+    inner = layer.channels * layer.taps
+    each = MOVE + 2 / layer.channels + TURN * (role == Role.FILTER) if layer.taps > 1 else 0
+    multiplying = _multiplying(
+        layer.pixels, *((layer.outputs, inner) if role == Role.INPUT else (inner, layer.outputs))
+    )
+    return layer.pixels * inner * each + multiplying + inner * layer.outputs * WEIGHT

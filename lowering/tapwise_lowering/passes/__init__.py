@@ -1,0 +1,1 @@
+"""What is done to a traced model, gradients included, before XLA gets it. Portable files get none of it."""

@@ -1,0 +1,233 @@
+"""Carries a transposition through the ops after it, so that channels stay last between convolutions.
+
+A `View` is an array whose axes lie in another order than the model names them. Each rule here does its op
+on the array as it lies. Any other op gets its operands put in order first.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tapwise_lowering.taps.arrays import along, held, take
+
+Order = tuple[int, ...]
+
+
+class View(NamedTuple):
+    array: Any
+    order: Order
+    """The model's axis for each of the array's."""
+    say: int = 0
+    """Among an op's operands, the one with the most say keeps its order. A broadcast has none."""
+
+    @classmethod
+    def of(cls, array: Any, say: int = 0) -> "View":
+        return cls(array, tuple(range(np.ndim(array))), say)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape[self.place(axis)] for axis in range(len(self.order)))
+
+    def place(self, axis: int) -> int:
+        return self.order.index(axis)
+
+    def arranged(self, order: Order | None = None) -> Any:
+        """The array with its axes in that order, by default the model's."""
+        moves = [self.place(axis) for axis in order or range(len(self.order))]
+        if moves == sorted(moves):
+            return self.array
+        long = [at for at in moves if self.array.shape[at] != 1]
+        if long == sorted(long):  # nothing moves in memory
+            return lax.reshape(self.array, [self.array.shape[at] for at in moves])
+        return lax.transpose(self.array, moves)
+
+
+GIVEN, COMPUTED = 1, 2
+"""The say of an argument, and of a convolution's or a product's result."""
+
+Bind = Callable[..., Any]
+"""Does the op on arrays, with any parameters replaced."""
+Rule = Callable[..., Any]
+"""From a `Bind`, the operands and the parameters to a view, or a list of them."""
+RULES: dict[str, Rule] = {}
+
+_NAMES = """
+    abs add add_any and atan2 cbrt ceil clamp convert_element_type copy cos div eq erf erf_inv erfc exp exp2
+    expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow
+    reduce_precision rem round rsqrt select_n sign sin sqrt square stop_gradient sub tan tanh xor
+"""
+ELEMENTWISE = frozenset(_NAMES.split())
+
+
+def _rule(*primitives: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(primitives, rule))
+        return rule
+
+    return register
+
+
+def _leader(views: Sequence[View]) -> View:
+    return max(views, key=lambda view: (math.prod(view.shape) * bool(view.say), view.say, len(view.order)))
+
+
+def _reordered(values: Sequence[Any], order: Order) -> tuple[Any, ...]:
+    return tuple(values[axis] for axis in order)
+
+
+def _without(view: View, axes: Sequence[int], array: Any) -> View:
+    kept = [axis for axis in view.order if axis not in axes]
+    return View(array, tuple(sorted(kept).index(axis) for axis in kept), view.say)
+
+
+@_rule(*ELEMENTWISE)
+def _elementwise(bind: Bind, *views: View, **_: Any) -> View:
+    leader = _leader(views)
+    array = bind(*(view.arranged(leader.order) if view.order else view.array for view in views))
+    # Beside a broadcast, a few statistics say nothing about the order of the whole.
+    return View(array, leader.order, leader.say if np.shape(leader.array) == np.shape(array) else 0)
+
+
+@_rule("transpose")
+def _transpose(_: Bind, x: View, *, permutation: Order) -> View:
+    return x._replace(order=tuple(permutation.index(axis) for axis in x.order))
+
+
+@_rule("broadcast_in_dim")
+def _broadcast(bind: Bind, x: View, *, shape: Order, broadcast_dimensions: Order, **_: Any) -> View:
+    old = iter(_reordered(broadcast_dimensions, x.order))
+    order = tuple(next(old) if axis in broadcast_dimensions else axis for axis in range(len(shape)))
+    array = bind(x.array, shape=_reordered(shape, order))
+    return View(array, order, x.say if math.prod(shape) == math.prod(x.shape) else 0)
+
+
+@_rule("reshape")
+def _reshape(bind: Bind, x: View, *, new_sizes: Order, dimensions: Order | None, **_: Any) -> View:
+    old_ends, new_ends = (list(accumulate(sizes, mul, initial=1)) for sizes in (x.shape, new_sizes))
+    ends = sorted({*old_ends, *new_ends})
+    if dimensions or not ends[0] or any(b % a for a, b in pairwise(ends)):
+        return View.of(bind(x.arranged()), x.say)
+
+    def factors(limits: Sequence[int], axis: int) -> range:
+        """Both shapes are made of the same factors, which are numbered as the model has them."""
+        return range(ends.index(limits[axis]), ends.index(limits[axis + 1]))
+
+    lying = [factor for axis in x.order for factor in factors(old_ends, axis)]
+    groups = [factors(new_ends, axis) for axis in range(len(new_sizes))]
+    # Each new axis goes where its longest factor lies, and one of size 1 after the axis before it.
+    places: list[int] = []
+    for group in groups:
+        longest = max(group, key=lambda factor: ends[factor + 1] // ends[factor], default=None)
+        places.append((places[-1] if places else -1) if longest is None else lying.index(longest))
+    order = tuple(sorted(range(len(groups)), key=places.__getitem__))
+    wanted, array = [factor for axis in order for factor in groups[axis]], x.array
+    if wanted != lying:
+        array = lax.reshape(array, [ends[factor + 1] // ends[factor] for factor in lying])
+        array = lax.transpose(array, [lying.index(factor) for factor in wanted])
+    return x._replace(array=lax.reshape(array, _reordered(new_sizes, order)), order=order)
+
+
+@_rule("squeeze")
+def _squeeze(bind: Bind, x: View, *, dimensions: Order) -> View:
+    return _without(x, dimensions, bind(x.array, dimensions=tuple(sorted(map(x.place, dimensions)))))
+
+
+@_rule("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+def _reduce(bind: Bind, x: View, *, axes: Order, **_: Any) -> View:
+    return _without(x, axes, bind(x.array, axes=tuple(sorted(map(x.place, axes)))))
+
+
+@_rule("rev")
+def _reverse(bind: Bind, x: View, *, dimensions: Order) -> View:
+    return x._replace(array=bind(x.array, dimensions=tuple(map(x.place, dimensions))))
+
+
+@_rule("slice")
+def _slice(bind: Bind, x: View, **bounds: Order | None) -> View:
+    return x._replace(array=bind(x.array, **{n: b and _reordered(b, x.order) for n, b in bounds.items()}))
+
+
+@_rule("pad")
+def _pad(bind: Bind, x: View, value: View, *, padding_config: Sequence[Any]) -> View:
+    array, config = x.array, list(_reordered(padding_config, x.order))
+    # Zeros between samples, as in a strided slice's gradient, vectorise only as a gather.
+    for axis, (before, after, between) in enumerate(config[:-1]):
+        if between and (size := array.shape[axis]):
+            at, gap = np.divmod(
+                np.arange((size - 1) * (between + 1) + 1 + before + after) - before, between + 1
+            )
+            used = along((gap == 0) & (at >= 0) & (at < size), array, axis)
+            array, config[axis] = (
+                jnp.where(used, take(array, at.clip(0, size - 1), axis), value.array),
+                (0, 0, 0),
+            )
+    return x._replace(array=bind(array, value.array, padding_config=tuple(config)))
+
+
+@_rule("concatenate")
+def _concatenate(bind: Bind, *views: View, dimension: int) -> View:
+    leader = _leader(views)
+    joined = bind(*(v.arranged(leader.order) for v in views), dimension=leader.place(dimension))
+    return View(held(joined), leader.order, leader.say)
+
+
+@_rule("split")
+def _split(bind: Bind, x: View, *, axis: int, **_: Any) -> list[View]:
+    return [x._replace(array=part) for part in bind(x.array, axis=x.place(axis))]
+
+
+@_rule("taps")
+def _taps(bind: Bind, x: View, *, passes: Sequence[Any], transposed: bool) -> View:
+    """Sums of taps get loops of their own. Fused with their neighbours, XLA stores each gather apart."""
+    rank = len(x.order)
+    moved = tuple(one._replace(axis=x.place(one.axis % rank) - rank) for one in passes)
+    if not transposed and all(one.map.copies for one in passes):
+        return x._replace(array=bind(x.array, passes=moved))
+    return x._replace(array=held(bind(held(x.array), passes=moved)))
+
+
+class _Matrices(NamedTuple):
+    """An operand of a product, as [*batch, rows, columns]."""
+
+    array: Any
+    free: Order
+    """The model's axes that are neither summed nor shared, as they lie."""
+    summed_first: bool
+
+
+def _matrices(view: View, batch: Order, summed: Order) -> _Matrices:
+    free = tuple(axis for axis in view.order if axis not in (*batch, *summed))
+    innermost = next((axis for axis in reversed(view.order) if view.shape[axis] > 1), None)
+    parts = [batch] * bool(batch) + ([summed, free] if innermost in free else [free, summed])
+    array = view.arranged(sum(parts, ()))
+    sizes = [math.prod(_reordered(view.shape, part)) for part in parts]
+    return _Matrices(held(lax.reshape(array, sizes)), free, innermost in free)
+
+
+@_rule("dot_general")
+def _product(bind: Bind, a: View, b: View, *, dimension_numbers: Any, **_: Any) -> View:
+    """Its operands and result are held, or YNNPACK takes their neighbours into one slow loop with it."""
+
+    def as_in_a(pair: Sequence[Order]) -> tuple[Order, Order]:
+        numbers = sorted(range(len(pair[0])), key=lambda number: a.place(pair[0][number]))
+        return _reordered(pair[0], tuple(numbers)), _reordered(pair[1], tuple(numbers))
+
+    summed, batch = map(as_in_a, dimension_numbers)
+    left, right = (_matrices(*each) for each in zip((a, b), batch, summed, strict=True))
+    named = [(0, axis) for axis in dimension_numbers[1][0]]
+    named += [(side, axis) for side, each in enumerate((left, right)) for axis in sorted(each.free)]
+    sides = [(0, left), (1, right)]
+    if left.summed_first and not right.summed_first:  # only a first operand with its sum last is fast
+        sides.reverse()
+    shared = (0,) if batch[0] else ()
+    numbers = tuple((len(shared) + (not each.summed_first),) for _, each in sides), (shared, shared)
+    y = held(bind(*(each.array for _, each in sides), dimension_numbers=numbers))
+    lying = [(0, axis) for axis in batch[0]] + [(side, axis) for side, each in sides for axis in each.free]
+    y = lax.reshape(y, [(a, b)[side].shape[axis] for side, axis in lying])
+    return View(y, tuple(map(named.index, lying)), COMPUTED)

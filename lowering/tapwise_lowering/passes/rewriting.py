@@ -1,0 +1,110 @@
+"""Goes through a traced function once more: in its best layout, and with a strategy for each kernel."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Literal
+
+from tapwise_lowering.convolution.chooser import Chooser
+from tapwise_lowering.convolution.primitive import convolution_p
+from tapwise_lowering.passes import layout
+from tapwise_lowering.passes.equations import needed, variables
+from tapwise_lowering.passes.layout import COMPUTED, GIVEN, View
+from tapwise_lowering.passes.storing import Storing
+from tapwise_lowering.taps import lower
+from tapwise_lowering.taps.arrays import held
+from tapwise_lowering.taps.primitive import taps_p
+from tapwise_lowering.tuning import Candidate
+
+T = TypeVar("T")
+
+Pick = Callable[[Hashable, Sequence[Candidate], Sequence[Array]], Candidate]
+"""From what names a kernel, its candidates with the cheapest first, and its operands."""
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+"""Calls that mean nothing once gradients are taken → the parameter that holds the function."""
+
+
+@dataclass
+class Rewriter:
+    """For one function. Only the CPU gets layouts from here: the other compilers choose their own."""
+
+    platform: str
+    chooser: Chooser
+    pick: Pick | None = None
+    """Without one, the cost rules decide."""
+    taken: dict[int, str] = field(default_factory=dict)
+    """The id of each kernel's equation → its strategy."""
+    _storing: Storing = field(default_factory=Storing)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """The function's results, each in memory. It takes no gradient any more."""
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+        results = self.run(closed, [])
+        tree: T = jax.tree.unflatten(
+            jax.tree.structure(shapes), map(held, results) if self._on_cpu else results
+        )
+        return tree
+
+    def run(self, closed: ClosedJaxpr, arrays: Sequence[Array]) -> list[Array]:
+        return [view.arranged() for view in self._run(closed, [View.of(x, GIVEN) for x in arrays], None)]
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    def _run(self, closed: ClosedJaxpr, arguments: Sequence[View], outer: str | None) -> list[View]:
+        jaxpr = closed.jaxpr
+        views = dict(zip(jaxpr.invars, arguments, strict=True))
+        views.update((var, View.of(x, GIVEN)) for var, x in zip(jaxpr.constvars, closed.consts, strict=True))
+        equations = needed(jaxpr.eqns, jaxpr.outvars)
+        readers = Counter(var for equation in equations for var in variables(equation.invars))
+
+        def read(atom: Any) -> View:
+            return View.of(atom.val) if isinstance(atom, Literal) else views[atom]
+
+        for equation in equations:
+            own = str(equation.source_info.name_stack)
+            with jax.named_scope(own) if own else nullcontext():
+                results = self._equation(equation, [*map(read, equation.invars)], f"{outer or ''}/{own}")
+            for var, view in zip(equation.outvars, results, strict=True):
+                # Within a call, such as a ReLU, the readers of a value end in one loop.
+                views[var] = self._storing.shared(view) if readers[var] > 1 and outer is None else view
+        return [*map(read, jaxpr.outvars)]
+
+    def _equation(self, equation: Any, views: list[View], scopes: str) -> list[View]:
+        primitive, params = equation.primitive, equation.params
+        if primitive.name in _CALLS:
+            return self._run(params[_CALLS[primitive.name]], views, scopes)
+        bind = partial(self._bind, equation)
+        if self._on_cpu and primitive.name in layout.RULES:
+            rule = partial(layout.RULES[primitive.name], bind, **params)
+            if primitive.name in layout.ELEMENTWISE:
+                return [self._storing.elementwise(rule, views, backward="transpose(" in scopes)]
+            if primitive.name == "dot_general":
+                self._storing.stored(views)
+            return list(rule(*views)) if primitive.multiple_results else [rule(*views)]
+        results = bind(*(view.arranged() for view in views))
+        say = COMPUTED if primitive is convolution_p else GIVEN * any(view.say for view in views)
+        return [View.of(array, say) for array in (results if primitive.multiple_results else [results])]
+
+    def _bind(self, equation: Any, *arrays: Array, **changed: Any) -> Any:
+        primitive, params = equation.primitive, equation.params | changed
+        if primitive is convolution_p:
+            candidates = self.chooser.ranked(**params)
+        elif primitive is taps_p:
+            candidates = lower.candidates(
+                arrays[0], **params, platform=self.platform, count=4 if self.pick else 1
+            )
+        else:
+            return primitive.bind(*arrays, **primitive.get_bind_params(params))
+        kernel = (*params.values(), *((x.shape, x.dtype) for x in arrays))
+        chosen = self.pick(kernel, candidates, arrays) if self.pick else candidates[0]
+        self.taken[id(equation)] = chosen.name
+        return chosen.run(*arrays)
