@@ -30,3 +30,8 @@ def serving(folder: Path, *arguments: str | Path) -> Iterator[tuple[psutil.Proce
         if not line:
             raise SystemExit("the server did not start")
         yield process, line.split()[-1]
+
+
+def peak_memory(pid: int | str) -> int:
+    """Bytes. Not getrusage's peak, which a process inherits from its parent."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10

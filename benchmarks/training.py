@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 import tapwise
-from benchmarks.processes import serving
+from benchmarks.processes import peak_memory, serving
 from tapwise_export.allocator import keep_freed_memory
 
 WIDTH, BATCH, SIZE, ROWS = 16, 8, 128, 64
@@ -51,13 +51,7 @@ def _timed(step: Callable[[], Any], steps: int) -> Run:
         loss = step()
     float(loss)
     rate = steps / (time.perf_counter() - started)
-    # Not getrusage's peak, which a process inherits from its parent.
-    status = Path("/proc/self/status").read_text()
-    return Run(rate, _peak(status), first)
-
-
-def _peak(status: str) -> int:
-    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+    return Run(rate, peak_memory("self"), first)
 
 
 def _batch(folder: Path) -> dict[str, Any]:
@@ -112,7 +106,7 @@ def job(client: tapwise.Client, server: psutil.Process, dataset: str, steps: int
     for event in submitted.events():
         if "losses" in event["progress"] and event["progress"]["step"] <= steps:
             family = [each for each in server.children(recursive=True) if each.nice() > server.nice()]
-            peak = max([peak, *(_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family)])
+            peak = max([peak, *(peak_memory(each.pid) for each in family)])
         told += [event] * ("losses" in event["progress"])
     submitted.wait()
     done = told[-1]["progress"]["step"] - told[0]["progress"]["step"]

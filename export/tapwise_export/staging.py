@@ -47,7 +47,7 @@ def stage(
         axis = str(program.graph.inputs[0].shape[0])
         if (rows := _rows_in_a_piece(program, sizes, axis, multiply_adds(written.jaxpr))) < sizes[axis]:
             written, pieces = written_at({**sizes, axis: rows}), sizes[axis] // rows
-    rewriter = Rewriter(platform, Chooser(program.graph.shortcuts, prepared=True), pick)
+    rewriter = Rewriter(platform, Chooser(program.graph.shortcuts, prepared=True, in_pieces=pieces > 1), pick)
     rewritten = jax.make_jaxpr(lambda *arrays: rewriter.run(written, arrays))(*written.in_avals)
     split = hoisting.split(rewritten, [] if one_run else program.weight_names)
     return Staged(program, written, rewriter, split, pieces)

@@ -111,7 +111,7 @@ def test_a_batch_runs_in_pieces_that_share_the_prepared_weights(head, monkeypatc
 
 
 class Cancelling(nn.Module):
-    """A large value beside the small ones that are asked for. A plain sum keeps them apart, and a tile not."""
+    """A large value beside the small ones that are asked for. Only a tile mixes them."""
 
     def __init__(self):
         super().__init__()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tapwise_export.comparison import relative_error
 from tapwise_export.compiler import cpu_options
-from tapwise_lowering.convolution import winograd
+from tapwise_lowering.convolution import chooser, winograd
 from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.convolution.layer import Layer, Role
 from tapwise_lowering.convolution.primitive import OPERANDS
@@ -76,9 +76,9 @@ def test_every_strategy_is_pytorchs(layer):
 
 @pytest.mark.parametrize(("batch", "height", "strips"), [(6, 8, 3), (2, 77, 8)])
 def test_winograd_by_strips(monkeypatch, batch, height, strips):
-    monkeypatch.setattr(winograd, "STRIP", 0)
+    monkeypatch.setattr(chooser, "SHARED_STRIP", 0)
     wide = layer((height, 32 if batch == 6 else 24), 16, 16, 3, padding=1, batch=batch)
-    assert winograd._Strips.of(wide, 4).count == strips
+    assert winograd._Strips.of(wide, 4, 0).count == strips
     given = operands(wide)
     for role, expected in in_torch(wide, given).items():
         (actual,) = run([each for each in ranked(wide, role) if each.name == "winograd 4"], role, given)

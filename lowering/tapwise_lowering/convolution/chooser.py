@@ -30,6 +30,8 @@ NARROW = 4
 """Channels, up to which a picture's convolution is worth banding."""
 WIDE = 16
 """Channels on both sides, from which Winograd's transforms can repay themselves."""
+OWN_STRIP, SHARED_STRIP = 700_000, 4_000_000
+"""Winograd's values in one strip. XLA splits only a large product between cores."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Chooser:
     winograd: bool
     prepared: bool
     """Whether work on the filter alone is done once, and not in every call as in training."""
+    in_pieces: bool = False
+    """Whether each core has rows of its own. It then does best with strips that fit its own cache."""
 
     def ranked(self, layer: Layer, role: Role) -> list[Candidate]:
         """The cheapest first."""
@@ -59,15 +63,18 @@ class Chooser:
         yield candidate("product", _product_cost(layer, role), product.apply)
         if role == Role.INPUT or layer.taps == 1:
             return
-        if role == Role.OUTPUT and not strided and layer.outputs < layer.channels:
-            # The products first, and then their shifted sum, which moves less where outputs are few.
-            run = partial(_mirrored, partial(product.apply, layer.mirrored(), Role.INPUT), False)
-            yield Candidate("product first", _product_cost(layer.mirrored(), Role.INPUT), run)
+        if not strided and layer.outputs < layer.channels:
+            yield _by_output_windows(layer, role)
         wide = min(layer.channels, layer.outputs) >= WIDE
         if self.winograd and layer.window == (3, 3) and layer.unit_steps and wide:
+            strip = OWN_STRIP if self.in_pieces else SHARED_STRIP // (2 if role == Role.FILTER else 1)
             for tile in winograd.POINTS:
                 yield candidate(
-                    f"winograd {tile}", self._winograd_cost(layer, role, tile), winograd.apply, tile=tile
+                    f"winograd {tile}",
+                    self._winograd_cost(layer, role, tile),
+                    winograd.apply,
+                    tile=tile,
+                    strip=strip,
                 )
         if layer.rank == 3 or (layer.rank == 2 and layer.channels <= NARROW):
             for block in (1, 2, 4, 8):
@@ -84,14 +91,29 @@ class Chooser:
         points = (tile + 2) ** 2
         values = points * layer.batch * math.prod(winograd.tiles(layer, tile))
         transforms = values * (layer.channels + layer.outputs + 32) * MOVE * 1.4
-        turned = values * layer.channels * TURN if role == Role.FILTER else 0
+        turned = layer.pixels * layer.outputs * TURN if role == Role.FILTER else 0
         weights = points * (layer.channels * layer.outputs * WEIGHT * (1 if self.prepared else 3) + 1000)
         return transforms + turned + _multiplying(values, layer.channels, layer.outputs) + weights
 
 
+def _flipped(weight: Array) -> Array:
+    return jnp.flip(weight, range(2, weight.ndim))
+
+
 def _mirrored(run: Callable[..., Array], depthwise: bool, a: Array, weight: Array) -> Array:
-    weight = jnp.flip(weight, range(2, weight.ndim))
-    return run(a, weight if depthwise else weight.swapaxes(0, 1))
+    return run(a, _flipped(weight if depthwise else weight.swapaxes(0, 1)))
+
+
+def _by_output_windows(layer: Layer, role: Role) -> Candidate:
+    """The product with windows on the output's side, which moves less where outputs are few."""
+    mirror, its_role = layer.mirrored(), Role.INPUT if role == Role.OUTPUT else role
+    run = partial(product.apply, mirror, its_role)
+
+    def of_filter(x: Array, g: Array) -> Array:
+        return _flipped(run(g, x)).swapaxes(0, 1)
+
+    whole = partial(_mirrored, run, False) if role == Role.OUTPUT else of_filter
+    return Candidate("mirrored product", _product_cost(mirror, its_role), whole)
 
 
 def _multiplying(rows: int, inner: int, columns: int) -> float:

@@ -20,8 +20,6 @@ from tapwise_lowering.taps.arrays import held, pad_axis, total
 
 POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 """For each tile size, besides infinity. A tile of 6 rounds five times as much, and is no faster."""
-STRIP = 700_000
-"""About how many values at the points one strip has."""
 
 Matrix = NDArray[np.float32]
 
@@ -90,11 +88,22 @@ def _output(layer: Layer, x: Array, weight: Array, filters: list[Array], tile: i
 
 
 def _filter_sums(x: Array, g: Array, tile: int) -> list[Array]:
-    """[points across, outputs, channels] for each point down."""
-    lanes = zip(
-        _lanes(g, transforms(tile).output, tile), _lanes(x, transforms(tile).input, tile), strict=True
-    )
-    return [held(jnp.einsum("pto,ptc->poc", *lane, precision="highest")) for lane in lanes]
+    """[points across, outputs, channels] for each point down.
+
+    The sum is over the tiles, which a fast product needs last. They are moved there while `g` is small.
+    """
+    matrices, (batch, height, width, outputs) = transforms(tile), g.shape
+    split = g.reshape(batch * height // tile, tile, width // tile, tile, outputs).transpose(1, 3, 4, 0, 2)
+    turned = held(split.reshape(tile, tile, outputs, -1))
+
+    def lane(row: Matrix, values: Array) -> Array:
+        down = held(total(part * weight for part, weight in zip(turned, row, strict=True) if weight))
+        both = total(
+            part * column[:, None, None] for part, column in zip(down, matrices.output.T, strict=True)
+        )
+        return held(jnp.matmul(held(both), values, precision="highest"))
+
+    return [*map(lane, matrices.output, _lanes(x, matrices.input, tile))]
 
 
 @dataclass(frozen=True)
@@ -107,10 +116,10 @@ class _Strips:
     count: int
 
     @classmethod
-    def of(cls, layer: Layer, tile: int) -> "_Strips":
+    def of(cls, layer: Layer, tile: int, values: int) -> "_Strips":
         (down, across), widest = tiles(layer, tile), max(layer.channels, layer.outputs)
         # With fewer tiles than this, reading the filters again would cost more than the cache saves.
-        rows = max(STRIP // ((tile + 2) ** 2 * widest), 2 * widest) // across or 1
+        rows = max(values // ((tile + 2) ** 2 * widest), 2 * widest) // across or 1
         if 2 * rows >= layer.batch * down:
             return cls(layer.batch, down * tile, 1, 1)
         pictures = max(n for n in range(1, max(rows // down, 1) + 1) if layer.batch % n == 0)
@@ -123,9 +132,9 @@ class _Strips:
         return held(lax.dynamic_slice(x, start, (self.pictures, self.height + margin, *x.shape[2:])))
 
 
-def apply(layer: Layer, role: Role, a: Array, b: Array, *, tile: int) -> Array:
-    """For the output and the filter. The input's gradient is the output of the mirrored layer."""
-    strips, at_points = _Strips.of(layer, tile), transforms(tile).filter
+def apply(layer: Layer, role: Role, a: Array, b: Array, *, tile: int, strip: int) -> Array:
+    """For the output and the filter. `strip` is about how many values at the points are made at once."""
+    strips, at_points = _Strips.of(layer, tile, strip), transforms(tile).filter
     height, width = strips.each * strips.height, tiles(layer, tile)[1] * tile
     x, numbers = held(layer.padded(a, (height, width))), lax.iota(np.int32, strips.count)
     if role == Role.FILTER:
@@ -144,9 +153,9 @@ def apply(layer: Layer, role: Role, a: Array, b: Array, *, tile: int) -> Array:
         jnp.matmul(lane, places, precision="highest").reshape(-1, layer.channels, layer.outputs)
         for lane in at_points
     ]
-    strip = replace(layer, batch=strips.pictures, sizes=(strips.height + 2, width + 2), padding=((0, 0),) * 2)
+    part = replace(layer, batch=strips.pictures, sizes=(strips.height + 2, width + 2), padding=((0, 0),) * 2)
     if strips.count == 1:
-        y = _output(strip, x, b, filters, tile)
+        y = _output(part, x, b, filters, tile)
     else:
-        y = lax.map(lambda number: _output(strip, strips.cut(x, number, 2), b, filters, tile), numbers)
+        y = lax.map(lambda number: _output(part, strips.cut(x, number, 2), b, filters, tile), numbers)
     return y.reshape(layer.batch, height, width, -1)[:, : layer.counts[0], : layer.counts[1]]

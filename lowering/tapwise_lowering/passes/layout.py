@@ -39,13 +39,17 @@ class View(NamedTuple):
 
     def arranged(self, order: Order | None = None) -> Any:
         """The array with its axes in that order, by default the model's."""
-        moves = [self.place(axis) for axis in order or range(len(self.order))]
-        if moves == sorted(moves):
+        order = order or tuple(range(len(self.order)))
+        if order == self.order:
             return self.array
-        long = [at for at in moves if self.array.shape[at] != 1]
-        if long == sorted(long):  # nothing moves in memory
-            return lax.reshape(self.array, [self.array.shape[at] for at in moves])
-        return lax.transpose(self.array, moves)
+        if self.moves(order):
+            return lax.transpose(self.array, [*map(self.place, order)])
+        return lax.reshape(self.array, _reordered(self.shape, order))
+
+    def moves(self, order: Order) -> bool:
+        """Whether that order is another one in memory."""
+        places = [self.place(axis) for axis in order if self.shape[axis] != 1]
+        return places != sorted(places)
 
 
 GIVEN, COMPUTED = 1, 2
@@ -205,9 +209,10 @@ def _matrices(view: View, batch: Order, summed: Order) -> _Matrices:
     free = tuple(axis for axis in view.order if axis not in (*batch, *summed))
     innermost = next((axis for axis in reversed(view.order) if view.shape[axis] > 1), None)
     parts = [batch] * bool(batch) + ([summed, free] if innermost in free else [free, summed])
-    array = view.arranged(sum(parts, ()))
-    sizes = [math.prod(_reordered(view.shape, part)) for part in parts]
-    return _Matrices(held(lax.reshape(array, sizes)), free, innermost in free)
+    order, sizes = sum(parts, ()), [math.prod(_reordered(view.shape, part)) for part in parts]
+    array = lax.reshape(view.arranged(order), sizes)
+    # What has to move is stored in any case, and a barrier would have it copied twice.
+    return _Matrices(array if view.moves(order) else held(array), free, innermost in free)
 
 
 @_rule("dot_general")

@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from tapwise_lowering.errors import InputError
+from tapwise_lowering.taps.arrays import held
 from tapwise_server.training.recipe import Optimizer, Recipe
 
 _CLIP_EPS = 1e-6
@@ -38,9 +39,14 @@ def direction(spec: Optimizer) -> optax.GradientTransformation:
     return optax.chain(adam, decay) if spec.name == "adamw" else optax.chain(decay, adam)
 
 
+def _squares(gradient: Array) -> Array:
+    """By rows first: on a CPU, XLA sums to a single number several times as slowly."""
+    return held(jnp.square(gradient).sum(range(1, gradient.ndim))).sum()
+
+
 def clipped(gradients: Any, recipe: Recipe) -> tuple[Any, Array]:
     """Also the norm before clipping."""
-    norm = optax.tree.norm(gradients)
+    norm = jnp.sqrt(sum(map(_squares, jax.tree.leaves(gradients))))
     if recipe.clip_norm is not None:
         scale = jnp.minimum(1, recipe.clip_norm / (norm + _CLIP_EPS))
         gradients = jax.tree.map(lambda g: g * scale.astype(g.dtype), gradients)

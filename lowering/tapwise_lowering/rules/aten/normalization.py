@@ -29,8 +29,8 @@ def _normalized(
     wide = x.astype(accumulator(x.dtype))
     mean = average(wide)
     centred, drift = wide - lax.stop_gradient(mean), mean - lax.stop_gradient(mean)
-    # The other way round, so that XLA does not store `centred` for two readers.
-    variance = average(jnp.square(lax.stop_gradient(mean) - wide)) - drift * drift
+    # Written another way, so that XLA does not store `centred` for two readers.
+    variance = average(jnp.square(wide + lax.stop_gradient(-mean))) - drift * drift
     scale = lax.rsqrt(variance + eps) * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - drift * scale
     return (centred * scale + shift).astype(x.dtype), mean, variance

@@ -1,0 +1,40 @@
+"""What runs in a contender's process. It holds one contender at a time."""
+
+import gc
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.models.contenders import Ready, Task
+from benchmarks.processes import peak_memory
+from tapwise_export.allocator import give_back
+
+_seated: list[Ready] = []
+
+
+def start(make: Callable[[Task], Ready], task: Task) -> tuple[list[Any], float]:
+    """The results of two calls, and the seconds spent compiling. Memory's peak starts anew."""
+    _seated.clear()
+    gc.collect()
+    _seated.append(ready := make(task))
+    started = time.perf_counter()
+    first, seconds = ready.call(), time.perf_counter() - started
+    results = [first, ready.call()]
+    gc.collect()
+    give_back()
+    Path("/proc/self/clear_refs").write_text("5")
+    return results, seconds if ready.compile_seconds is None else ready.compile_seconds
+
+
+def timed(seconds: float) -> list[float]:
+    times: list[float] = []
+    while sum(times) < seconds:
+        started = time.perf_counter()
+        _seated[0].call()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def peak() -> int:
+    return peak_memory("self")
