@@ -1,6 +1,5 @@
 """`tapwise.Client`: a server's models, datasets and jobs, from Python."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -131,17 +130,10 @@ class Client:
 
         `inputs`, `engine`, `widen` and `processing` are for an ONNX file, whose export this waits for.
         """
-        given = {
-            "shape": _names(shapes),
-            "target": _names(targets),
-            "parent": parent,
-            "input": [f"{n}={','.join(map(str, shape))}" for n, shape in (inputs or {}).items()],
-            "engine": engine,
-            "widen": widen,
-            "processing": processing and json.dumps(processing),
-        }
+        specs = [f"{name}={','.join(map(str, shape))}" for name, shape in (inputs or {}).items()]
+        given = transfers.Push(_names(shapes), _names(targets), parent, specs, engine, widen, processing)
         path = Path(source if isinstance(source, str | os.PathLike) else source.path).expanduser()
-        made = transfers.push(self._remote, path, name, {key: value for key, value in given.items() if value})
+        made = transfers.push(self._remote, path, name, given.query())
         if made.get("kind") == "export":
             made = transfers.exported(self._remote, Job(self._remote, made).wait())
         for job in made["jobs"] if wait else ():

@@ -26,23 +26,23 @@ class Finding(NamedTuple):
     detail: str
 
 
-def _install(extra: str | None) -> str:
-    return f'Run `pip install ".{f"[{extra}]" if extra else ""}"` in Tapwise\'s folder.'
-
-
 def installed() -> Iterator[Finding]:
     for package, (purpose, extra) in _PACKAGES.items():
         version = hardware.version_of(package)
-        yield Finding(purpose, bool(version), f"{package} {version}" if version else _install(extra))
+        yield Finding(
+            purpose, bool(version), f"{package} {version}" if version else hardware.how_to_install(extra)
+        )
     yield Finding("cpu compiler", True, hardware.require_compiler("cpu"))
     yield Finding("cpu device", True, f"{os.cpu_count()} cores, {hardware.cpu_id()}")
-    for platform, extra in (("cuda", "cuda-compile"), ("tpu", "tpu")):
+    for platform, extra in hardware.EXTRAS.items():
         compiler, devices = hardware.compiler(platform), hardware.all_attached(platform)
-        yield Finding(f"{platform} compiler", bool(compiler), compiler or _install(extra))
+        yield Finding(f"{platform} compiler", bool(compiler), compiler or hardware.how_to_install(extra))
         detail = ", ".join(device.target.name for device in devices) or "Compiling for one needs none."
         has_cudnn = any(hardware.version_of(f"nvidia-cudnn-cu{release}") for release in (12, 13))
         if devices and platform == "cuda" and not has_cudnn:
-            detail += f". It needs CUDA's libraries, unless the system has them. {_install('cuda')}"
+            detail += (
+                f". It needs CUDA's libraries, unless the system has them. {hardware.how_to_install('cuda')}"
+            )
         yield Finding(f"{platform} device", bool(devices), detail)
 
 

@@ -1,17 +1,19 @@
 """Bundles and datasets on their way to a server, and bundles on their way back. All are streamed."""
 
 import hashlib
+import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tapwise.errors import NotFoundError
 from tapwise.remote import Remote, route, version_route
 from tapwise_export import archive, storage
 from tapwise_export.errors import BundleError
 from tapwise_export.media import formats
+from tapwise_export.type_check import is_text
 from tapwise_lowering.errors import InputError
 
 Progress = Callable[[int, int], None]
@@ -31,6 +33,22 @@ def _counted(chunks: Callable[[], Iterator[bytes]], total: int, progress: Progre
 
 def _zipped(folder: Path, names: list[str]) -> Iterator[bytes]:
     return archive.zipped((name, archive.chunks_of(folder / name)) for name in names)
+
+
+class Push(NamedTuple):
+    """A push's options, under the names that its query gives them."""
+
+    shape: Sequence[str] | None
+    target: Sequence[str] | None
+    parent: int | str | None
+    input: Sequence[str] | None
+    engine: str | None
+    widen: bool
+    processing: Mapping[str, Any] | None
+
+    def query(self) -> dict[str, Any]:
+        given = self._asdict() | {"processing": self.processing and json.dumps(self.processing, default=str)}
+        return {option: value for option, value in given.items() if value}
 
 
 def push(
@@ -103,6 +121,6 @@ def _pictures(folder: Path) -> list[str]:
         found += [(here / name).relative_to(folder).as_posix() for name in names if formats.is_picture(name)]
     if not found:
         raise InputError(f"{folder} holds no {formats.READABLE} file")
-    if odd := next((name for name in found if name.encode(errors="ignore").decode() != name), None):
+    if odd := next((name for name in found if not is_text(name)), None):
         raise InputError(f"the name of {os.fsencode(odd)!r} in {folder} is not UTF-8. Rename it.")
     return sorted(found)

@@ -43,7 +43,10 @@ def _is_a(value: Any, kind: Any) -> bool:
     if origin is float:
         return type(value) is int or (type(value) is float and not math.isnan(value))
     if origin is str:  # that a database and a file system can take
-        return (
-            isinstance(value, str) and "\0" not in value and value.encode(errors="ignore").decode() == value
-        )
+        return isinstance(value, str) and is_text(value)
     return origin is Any or (isinstance(value, origin) and (origin is bool or not isinstance(value, bool)))
+
+
+def is_text(value: str) -> bool:
+    """Whether UTF-8 and every database can hold it."""
+    return "\0" not in value and value.encode(errors="ignore").decode() == value

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,15 +53,9 @@ def push(
     from tapwise_export import documents
 
     remote, path = options.connect(context), path.expanduser()
-    given: dict[str, Any] = {
-        "shape": shapes,
-        "target": target,
-        "parent": parent,
-        "input": inputs,
-        "engine": engine,
-    }
-    given |= {"widen": widen, "processing": processing and dumps(documents.read(processing), default=str)}
-    params = {option: value for option, value in given.items() if value}
+    params = transfers.Push(
+        shapes, target, parent, inputs, engine, widen, documents.read(processing) if processing else None
+    ).query()
     with transfer("Uploading") as progress:
         version = transfers.push(remote, path, name, params, progress)
     if version.get("kind") == "export":

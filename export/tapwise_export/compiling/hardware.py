@@ -16,7 +16,8 @@ from tapwise_export.compiling.targets import TPUS, Target
 from tapwise_export.errors import CompileError
 
 _COMPILERS = {"cpu": ("jaxlib",), "cuda": ("jax-cuda12-pjrt", "jax-cuda13-pjrt"), "tpu": ("libtpu",)}
-_EXTRAS = {"cuda": "cuda-compile", "tpu": "tpu"}
+EXTRAS = {"cuda": "cuda-compile", "tpu": "tpu"}
+"""What brings each compiler."""
 _X86_INSTRUCTIONS = re.compile(r"s?sse|avx|amx|fma|f16c|bmi|adx|abm|popcnt|movbe|gfni|v?aes|sha|v?pclmul")
 _GOOGLE = "0x1ae0"
 
@@ -42,15 +43,18 @@ def compiler(platform_name: str) -> str | None:
     )
 
 
-def install_command(platform_name: str) -> str:
-    return f'pip install ".[{_EXTRAS[platform_name]}]"'
+def install_command(extra: str | None) -> str:
+    return f'pip install ".[{extra}]"' if extra else 'pip install "."'
+
+
+def how_to_install(extra: str | None) -> str:
+    return f"Run `{install_command(extra)}` in Tapwise's folder."
 
 
 def require_compiler(platform_name: str) -> str:
     if (found := compiler(platform_name)) is None:
         raise CompileError(
-            f"the {platform_name} compiler is not installed. "
-            f"Run `{install_command(platform_name)}` in Tapwise's folder."
+            f"the {platform_name} compiler is not installed. {how_to_install(EXTRAS[platform_name])}"
         )
     return found
 

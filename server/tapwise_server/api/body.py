@@ -39,9 +39,13 @@ async def _chunks(request: Request, limit: int, option: str | None) -> AsyncIter
         yield chunk
 
 
-async def save(request: Request, path: Path, limit: int) -> None:
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+def refuse_form(content_type: str) -> None:
+    if content_type.lower().startswith("multipart/"):
         raise InputError("send the file itself as the body, as in `curl --data-binary @FILE`, and not a form")
+
+
+async def save(request: Request, path: Path, limit: int) -> None:
+    refuse_form(request.headers.get("content-type", ""))
     pending = bytearray()
     with path.open("wb") as file:
         async for chunk in _chunks(request, limit, "--max-upload-mb"):

@@ -217,10 +217,8 @@ def _backward(model: Model, request: InferenceRequest, tail: Pieces, limit: int)
     shapes = messages.shapes(request)
     incoming = {n: shapes.pop(n) for n in list(shapes) if n.startswith(GRAD) and n not in model.input_dtypes}
     _, sizes = model.bind(shapes)
-    known = {GRAD + alias: name for alias, name in Gradients.possible(model.graph, model.roles).items()}
-    every = Gradients.everything(model.graph, model.roles).wrt
-    asked = messages.asked_outputs(request, known if request.outputs else [GRAD + name for name in every])
-    sources = {name: known[name] for name in asked}
+    asked = messages.asked_outputs(request, model.gradients if request.outputs else model.usual_gradients)
+    sources = {name: model.gradients[name] for name in asked}
     gradients = Gradients.chosen(model.graph, model.roles, sizes, incoming, sources.values(), GRAD)
     dtypes = model.input_dtypes | {GRAD + name: dtype for name, dtype in model.output_dtypes.items()}
     return Call(model.key(sizes, gradients), messages.inputs(request, dtypes, tail, limit), asked, sources)

@@ -15,6 +15,7 @@ from tapwise_export.media.predictor import Predictor
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 from tapwise_server.api import messages
+from tapwise_server.api.body import refuse_form
 from tapwise_server.api.exchange import Answer, Exchange
 from tapwise_server.errors import NotAcceptableError
 from tapwise_server.serving.payloads import Pieces
@@ -30,10 +31,7 @@ def is_file(body: Pieces, exchange: Exchange) -> bool:
     if messages.LENGTH_KEY in exchange.headers:
         return False
     media_type = (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
-    if media_type == "multipart/form-data":
-        raise InputError(
-            "send the file itself as the body, as in `curl --data-binary @photo.jpg`, and not a form"
-        )
+    refuse_form(media_type)
     named = media_type.startswith("image/") or media_type in (FORMATS[n].media_type for n in ("nii", "npy"))
     return named or formats.sniff(body.head(_SNIFFED)) is not None
 

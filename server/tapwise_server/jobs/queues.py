@@ -34,7 +34,7 @@ def unserved(queue: str) -> str:
     elif (platform := queue.partition(".")[0]) == "cpu":
         where = "on a machine with the same CPU features as the server's"
     else:
-        where = f"after `{hardware.install_command(platform)}`"
+        where = f"after `{hardware.install_command(hardware.EXTRAS[platform])}`"
     return (
         f"no live worker can take this job. Start one with `tapwise worker --target {platform}` {where}, "
         "with the server's --data-dir, or its TAPWISE_DATABASE_URL and TAPWISE_STORE_URL."

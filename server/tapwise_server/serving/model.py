@@ -17,7 +17,7 @@ import numpy as np
 from tapwise_export import probes, rows
 from tapwise_export.compiling.footprint import check_limit, nbytes
 from tapwise_export.errors import DoesNotFitError, TooLargeError
-from tapwise_export.program import Gradients, Program
+from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.runnable import Prepared
 from tapwise_export.storage import Arrays
 from tapwise_lowering import guards, signature
@@ -82,6 +82,11 @@ class Model:
         self.input_dtypes, self.output_dtypes = (
             {spec.name: spec.dtype for spec in specs} for specs in (self.graph.inputs, self.graph.outputs)
         )
+        self.gradients = {
+            GRAD + alias: name for alias, name in Gradients.possible(self.graph, self.roles).items()
+        }
+        """What a backward call can ask for → the tensor that it means."""
+        self.usual_gradients = [GRAD + name for name in Gradients.everything(self.graph, self.roles).wrt]
         output = self.layout.output if self.layout else None
         self.labels = {str(output.name): output.classes} if output and output.classes else {}
         self.batch_axis = rows.batch_axis(bundle.manifest)
