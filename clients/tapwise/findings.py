@@ -56,7 +56,7 @@ def storage(data_dir: Path) -> Iterator[Finding]:
 
     settings, later = Settings.read(data_dir=data_dir), "`tapwise serve` creates it."
     try:
-        database = Database(settings.database_url, settings.data_dir)
+        database = Database(settings.database_url, settings.data_dir.expanduser())
         if database.is_sqlite and not Path(str(database.url.database)).exists():
             yield Finding("database", False, f"{database.url.database}: {later}")
         else:
