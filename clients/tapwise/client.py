@@ -98,9 +98,7 @@ class Client:
         """A photo or a volume through the model's processing. The result is a file's bytes."""
         data = source if isinstance(source, bytes) else folders.read_file(Path(source).expanduser())
         accept = formats.FORMATS[formats.named(format)].media_type if format else "*/*"
-        path, headers = model_route(str(model), "infer"), {"Content-Type": "image/*", "Accept": accept}
-        with self._remote.stream("POST", path, data, repeatable=True, headers=headers) as response:
-            return response.read()
+        return wire.call_with_file(self._remote, model_route(str(model), "infer"), data, accept)
 
     def metadata(self, model: Model) -> dict[str, Any]:
         """Its inputs and outputs, as the inference protocol describes them."""

@@ -45,13 +45,9 @@ class Served:
         return folders.work(items, summary, stages, progress)
 
     def _post(self, item: Item) -> bytes:
-        data = folders.read_file(item.source)
-        headers = {"Content-Type": "image/*", "Accept": formats.FORMATS[item.format].media_type}
+        data, accept = folders.read_file(item.source), formats.FORMATS[item.format].media_type
         try:
-            with self._remote.stream(
-                "POST", self._path, content=data, headers=headers, timeout=None, repeatable=True
-            ) as response:
-                return response.read()
+            return wire.call_with_file(self._remote, self._path, data, accept, timeout=None)
         except RemoteError as error:
             if error.status in _FILE_AT_FAULT:
                 raise InputError(str(error).removeprefix("the request's body: ")) from None

@@ -1,4 +1,4 @@
-"""Tensors to a server and back, as the inference protocol's binary data."""
+"""A model's calls on the wire: tensors as the inference protocol's binary data, or a file as the body."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from tapwise_export.datatypes import DTYPES, datatype
 from tapwise_export.storage import Arrays
 from tapwise_lowering.errors import InputError
 
-_LENGTH = "Inference-Header-Content-Length"
+_HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
 def call(
@@ -30,13 +30,19 @@ def call(
     request = {"inputs": entries, "parameters": {"binary_data_output": True}}
     head = json.dumps(request | ({"outputs": [{"name": n} for n in outputs]} if outputs else {})).encode()
     with remote.stream(
-        "POST", path, b"".join([head, *blobs]), repeatable=True, headers={_LENGTH: str(len(head))}
+        "POST", path, b"".join([head, *blobs]), repeatable=True, headers={_HEADER_LENGTH: str(len(head))}
     ) as response:
         body = response.read()
-    start, results = int(response.headers.get(_LENGTH, len(body))), {}
+    start, results = int(response.headers.get(_HEADER_LENGTH, len(body))), {}
     for entry in json.loads(body[:start])["outputs"]:
         dtype, shape = DTYPES[entry["datatype"]], entry["shape"]
         # A copy, so that it is aligned and writable.
         results[entry["name"]] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape).copy()
         start += entry["parameters"]["binary_data_size"]
     return results
+
+
+def call_with_file(remote: Remote, path: str, data: bytes, accept: str, **options: Any) -> bytes:
+    headers = {"Content-Type": "image/*", "Accept": accept}
+    with remote.stream("POST", path, data, repeatable=True, headers=headers, **options) as response:
+        return response.read()

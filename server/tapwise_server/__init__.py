@@ -1,1 +1,1 @@
-"""Serves bundles over HTTP. Never imports torch."""
+"""Serves bundles over HTTP, and compiles and trains them on a pool of workers. Never imports torch."""

@@ -4,7 +4,7 @@ from tapwise_lowering.errors import TapwiseError
 
 
 class NotFoundError(TapwiseError):
-    """No such model, version, alias or job."""
+    """No such model, version, alias, dataset, job or token."""
 
 
 class NotAcceptableError(TapwiseError):

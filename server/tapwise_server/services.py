@@ -42,7 +42,7 @@ class Services:
         return {target: self.precision_for(target) for target in wanted}
 
     def collect(self) -> dict[str, int]:
-        """Remove whatever no version needs."""
+        """Remove whatever no version, dataset or job needs."""
         executables = self.executables.forget_unused()
         self.checkpoints.forget_unused()
         uploads = self.uploads.ids()  # before the jobs are read: an upload and its job come together

@@ -16,9 +16,8 @@ from tapwise_lowering.errors import InputError
 
 def read(path: Path) -> NDArray[Any]:
     try:
-        array = np.array(
-            np.lib.format.open_memmap(path, "r")
-        )  # mapped first: a false header allocates nothing
+        # Mapped first, so that a false header allocates nothing.
+        array = np.array(np.lib.format.open_memmap(path, "r"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, SyntaxError, TokenError) as error:

@@ -1,11 +1,11 @@
-"""What the commands print."""
+"""What is printed of a bundle, and of the tensors that a run wrote."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tapwise.cli.tables import print_json
 from tapwise_export.bundle import Bundle
 from tapwise_export.comparison import describe
 from tapwise_export.compiling import strategies
@@ -25,7 +25,7 @@ def show(
             "ops": Counter(n.op for n in bundle.graph.nodes),
             **({"seconds": {stage: round(time, 3) for stage, time in seconds.items()}} if seconds else {}),
         }
-        print(json.dumps({"path": str(bundle.path), **bundle.manifest.to_json(), **extra}, indent=1))
+        print_json({"path": str(bundle.path), **bundle.manifest.to_json(), **extra})
     else:
         print("\n".join(_lines(bundle)))
         if taps:
@@ -69,7 +69,7 @@ def _tap_lines(tap: Mapping[str, Any]) -> Iterator[str]:
 def show_results(path: Path, results: Arrays, as_json: bool) -> None:
     if as_json:
         outputs = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
-        print(json.dumps({"path": str(path), "outputs": outputs}, indent=1))
+        print_json({"path": str(path), "outputs": outputs})
     else:
         print(
             f"Wrote {path}: " + ", ".join(f"{name} {a.dtype}{list(a.shape)}" for name, a in results.items())

@@ -2,14 +2,14 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tapwise.cli import options, tables
+from tapwise.cli.stages import counter
 
 if TYPE_CHECKING:
     from tapwise_export.media.folders import Summary
@@ -51,7 +51,7 @@ def run(
 
     bundle = library.load(path)
     if files := _files(source, inputs or [], output):
-        with _progress() as progress:
+        with counter("Files") as progress:
             summary = bundle.predict_files(
                 files,
                 output,
@@ -85,7 +85,7 @@ def infer(
 
     served = Served(options.connect(context), model)
     if files := _files(source, inputs or [], output):
-        with _progress() as progress:
+        with counter("Files") as progress:
             summary = served.predict_files(files, output, kind, force, progress)
         _conclude(summary, as_json)
     else:
@@ -113,18 +113,6 @@ def _tensors(call: Callable[[Any], Any], inputs: list[str], output: Path, as_jso
     results = call({name: array_files.read(Path(file).expanduser()) for name, file in files.items()})
     array_files.write(output, results)
     report.show_results(output, results, as_json)
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[float, int], None]]:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(file=sys.stderr)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
-        task = bar.add_task("Files", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _conclude(summary: "Summary", as_json: bool) -> None:

@@ -1,13 +1,20 @@
-"""Shows the stage in hand on a terminal, and nothing when piped. Keeps the time of each."""
+"""Progress on a terminal, and nothing when piped: the stage in hand, or a bar."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import ProgressColumn
+
+Advance = Callable[[float, int], None]
+"""Takes how much is done, and the total."""
 
 
 class Stages:
-    """Call it with the name of each stage as that starts."""
+    """Keeps the time of each stage. Call it with the name of each as that starts."""
 
     def __init__(self, first: str, show: Callable[[str], None] = lambda stage: None) -> None:
         self.seconds: dict[str, float] = {}
@@ -35,19 +42,27 @@ def stages(first: str) -> Iterator[Stages]:
         clock.stop()
 
 
-@contextmanager
-def transfer(what: str) -> Iterator[Callable[[int, int], None]]:
+def transfer(what: str) -> AbstractContextManager[Advance]:
     """A bar of bytes."""
+    from rich.progress import BarColumn, DownloadColumn, TextColumn, TransferSpeedColumn
+
+    title = TextColumn("{task.description}", markup=False)
+    return _bar(what, title, BarColumn(), DownloadColumn(), TransferSpeedColumn())
+
+
+def counter(what: str) -> AbstractContextManager[Advance]:
+    """A bar of items."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    return _bar(what, *Progress.get_default_columns(), MofNCompleteColumn())
+
+
+@contextmanager
+def _bar(what: str, *columns: "ProgressColumn") -> Iterator[Advance]:
     from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+    from rich.progress import Progress
 
     console = Console(file=sys.stderr)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn(),
-        TransferSpeedColumn(),
-    )
     with Progress(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
         task = bar.add_task(what, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

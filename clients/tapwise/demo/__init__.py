@@ -1,1 +1,1 @@
-"""The demonstration: one small model through export, compile and serve."""
+"""The demonstration: one small model through export, compile, serve and train."""

@@ -37,8 +37,6 @@ def create_app(services: Services, models: Models, is_loopback: bool = True) -> 
     app.include_router(console.routes())
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     errors.install(app)
-    calls, access = (
-        Calls(Scheduler(models, settings), settings),
-        Access(services, models.lookups, is_loopback),
-    )
+    calls = Calls(Scheduler(models, settings), settings)
+    access = Access(services, models.lookups, is_loopback)
     return Gateway(app, calls, access, models.meters, settings.access_log)

@@ -19,11 +19,8 @@ from tapwise_server.training.data import contents
 
 
 def routes(services: Services) -> APIRouter:
-    router, datasets, board = (
-        APIRouter(prefix="/api/v1", tags=["training"]),
-        services.datasets,
-        services.board,
-    )
+    router = APIRouter(prefix="/api/v1", tags=["training"])
+    datasets, board = services.datasets, services.board
     limit = services.settings.max_upload_mb << 20
 
     @router.post("/datasets", response_model=schemas.Dataset, openapi_extra=schemas.FILE_BODY)

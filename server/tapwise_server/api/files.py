@@ -92,10 +92,8 @@ def answer_bytes(
     )
     if not files or len(files) != np.prod(entry.shape, dtype=object):
         raise InputError(f"input {entry.name!r}: its shape is {entry.shape}, but it holds {len(files)} files")
-    wanted, results = (
-        wanted and formats.choose(layout.formats, formats.named(wanted), None),
-        np.empty(len(files), object),
-    )
+    wanted = wanted and formats.choose(layout.formats, formats.named(wanted), None)
+    results = np.empty(len(files), object)
     for number, data in enumerate(files):
         results[number] = predictor.predict(
             predictor.prepare(data, f"input {entry.name!r}[{number}]")

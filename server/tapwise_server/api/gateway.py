@@ -31,10 +31,8 @@ class Gateway:
         self._next_refusal = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, started = (
-            Exchange(scope, receive, send, f"{self._prefix}-{next(self._numbers)}"),
-            time.monotonic(),
-        )
+        exchange = Exchange(scope, receive, send, f"{self._prefix}-{next(self._numbers)}")
+        started = time.monotonic()
         logs.request_id.set(exchange.id)
         call = _CALL.fullmatch(scope["path"]) if scope["method"] == "POST" else None
         try:

@@ -119,12 +119,13 @@ def routes(services: Services, models: Models) -> APIRouter:
     def index() -> Iterator[dict[str, str]]:
         for name in registry.names(_EVERY):
             for version in registry.versions(name, _EVERY):
-                state, reason = (
-                    "UNAVAILABLE",
-                    "unloaded" if name in models.withdrawn else "it loads at its first request",
-                )
-                if models.ready(version) or models.is_loading(version):
-                    state, reason = "READY" if models.ready(version) else "LOADING", ""
+                if models.ready(version):
+                    state, reason = "READY", ""
+                elif models.is_loading(version):
+                    state, reason = "LOADING", ""
+                else:
+                    state = "UNAVAILABLE"
+                    reason = "unloaded" if name in models.withdrawn else "it loads at its first request"
                 yield {"name": name, "version": str(version.version), "state": state, "reason": reason}
 
     @router.post(

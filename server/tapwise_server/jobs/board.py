@@ -91,7 +91,7 @@ class Board:
     def get(self, job: str) -> Job:
         row = self._database.row(jobs.select().where(jobs.c.id == job)) if job.isalnum() else None
         if row is None:
-            raise NotFoundError(f"unknown job {job[:80]!r}")
+            raise _unknown(job)
         return self._explained([Job(**row._asdict())])[0]
 
     def newest(self, limit: int, before: int | None = None, state: str | None = None) -> list[Job]:
@@ -154,7 +154,7 @@ class Board:
             records.locked(connection, jobs.select().where(jobs.c.id == job_id)) if job_id.isalnum() else None
         )
         if job is None:
-            raise NotFoundError(f"unknown job {job_id[:80]!r}")
+            raise _unknown(job_id)
         return job
 
     def _explained(self, found: list[Job]) -> list[Job]:
@@ -168,6 +168,10 @@ class Board:
             else job
             for job in found
         ]
+
+
+def _unknown(job: str) -> NotFoundError:
+    return NotFoundError(f"unknown job {job[:80]!r}")
 
 
 def _by_key(key: str | None) -> sa.Executable:

@@ -93,9 +93,7 @@ class Tally:
             name: _duration(self._count, sum_) for name, sum_ in zip(_TRITON_STAGES, self._sums, strict=True)
         }
         stages |= {"fail": _duration(self._failures, self._failed_seconds)}
-        stages |= dict.fromkeys(
-            ("cache_hit", "cache_miss"), _duration(0, 0)
-        )  # of responses, which are not cached
+        stages |= dict.fromkeys(("cache_hit", "cache_miss"), _duration(0, 0))  # no response is cached
         return {
             "name": self.version.model,
             "version": str(self.version.version),

@@ -175,10 +175,8 @@ class Model:
         for sizes in (*bundle.serving_sizes, *shapes):
             if (key := self.key(sizes)) not in self._loaded:
                 loaded = self._load(key, True, pending)
-                inputs, started = (
-                    probes.inputs_at(self.graph.inputs, bundle.sample_inputs, sizes),
-                    time.perf_counter(),
-                )
+                inputs = probes.inputs_at(self.graph.inputs, bundle.sample_inputs, sizes)
+                started = time.perf_counter()
                 loaded.run(inputs)
                 loaded.seconds = time.perf_counter() - started
 
@@ -208,10 +206,8 @@ class Model:
                 del self._pending[key]
 
     def _load(self, key: Key, urgent: bool, pending: Pending) -> Loaded:
-        program, sizes = (
-            Program(self.graph, self.roles, key.gradients, self._settings.precision),
-            self._sizes(key),
-        )
+        program = Program(self.graph, self.roles, key.gradients, self._settings.precision)
+        sizes = self._sizes(key)
         executable, report = self._compiler.get(
             Need(program, sizes, self._limit(sizes), urgent, pending.waiting)
         )

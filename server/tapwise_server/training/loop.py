@@ -55,13 +55,8 @@ class Loop:
         tell: Callable[[Notes], None],
     ) -> None:
         """`readers` are of the training rows and any validation rows. `tell` gets the job's progress."""
-        self._plan, self._learner, self._readers, self._keeper, self._tell = (
-            plan,
-            learner,
-            readers,
-            keeper,
-            tell,
-        )
+        self._plan, self._learner, self._readers = plan, learner, readers
+        self._keeper, self._tell = keeper, tell
         last = keeper.notes("last")
         self._best = keeper.notes("best")
         self._step = self._saved_step = self._first_step = last["step"] if last else 0

@@ -86,13 +86,13 @@ def aligned(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]
         label = label if is_float(label.dtype) else label.astype(jnp.int32)
         valid &= label != term.ignored
     if are_ids:  # by comparison, so that the backward pass holds no scatter
-        label = label == _by_class(jnp.arange(y.shape[1], dtype=jnp.int32), y)
+        label = label == by_class(jnp.arange(y.shape[1], dtype=jnp.int32), y)
     exclusive = are_ids and name != "binary_cross_entropy"
     valid = jnp.broadcast_to(valid, y.shape)
     return Pair(y, jnp.where(valid, label, 0).astype(y.dtype), valid, exclusive)
 
 
-def _by_class(values: Array, like: Array) -> Array:
+def by_class(values: Array, like: Array) -> Array:
     return values.reshape(-1, *[1] * (like.ndim - 2))
 
 
@@ -119,7 +119,7 @@ def _log(probabilities: Array) -> Array:
 
 def _cross_entropy(loss: Loss, pair: Pair) -> Array:
     logs = _log(pair.y) if loss.logits is False else jax.nn.log_softmax(pair.y, 1)
-    weighted = pair.target * _by_class(_class_weights(loss, pair.y), pair.y)
+    weighted = pair.target * by_class(_class_weights(loss, pair.y), pair.y)
     count = weighted.sum() if pair.exclusive else pair.valid[:, 0].sum()  # PyTorch's, for soft labels
     return _share(-jnp.where(weighted != 0, weighted * logs, 0).sum(), count)
 

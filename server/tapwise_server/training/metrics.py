@@ -31,7 +31,7 @@ def counts(
 def _matches(term: Term, pair: Pair) -> dict[str, Array]:
     y, axes = pair.y, (0, *range(2, pair.y.ndim))
     if pair.exclusive or term.loss.name == "cross_entropy":
-        classes = jnp.arange(y.shape[1]).reshape(-1, *[1] * (y.ndim - 2))
+        classes = losses.by_class(jnp.arange(y.shape[1]), y)
         said, true = (each.argmax(1, keepdims=True) == classes for each in (y, pair.target))
         right, judged = said & true & pair.valid, pair.valid[:, :1]
     else:
@@ -47,7 +47,7 @@ def _matches(term: Term, pair: Pair) -> dict[str, Array]:
 def _errors(term: Term, pair: Pair) -> dict[str, Array]:
     if pair.y.ndim < 4:
         return {}
-    peak = jnp.asarray(term.peak, pair.y.dtype).reshape(-1, *[1] * (pair.y.ndim - 2))
+    peak = losses.by_class(jnp.asarray(term.peak, pair.y.dtype), pair.y)
     squares = jnp.where(pair.valid, jnp.square((pair.y - pair.target) / peak), 0)
     return {"squares": squares.sum(), "values": pair.valid.sum()}
 

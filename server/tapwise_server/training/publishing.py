@@ -21,8 +21,6 @@ from tapwise_export.runner import Runner
 from tapwise_export.storage import Arrays
 from tapwise_server.training.loop import DivergedError
 
-SELF_CHECKED = "self-checked"
-
 
 def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, folder: Path) -> Status:
     """Returns how XLA's results were checked."""
@@ -53,7 +51,7 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
             ) from None
         formats["xla"] = formats["onnx"] = Status("verified", "XLA against ONNX Runtime", [check])
     else:
-        expected, source = outputs, f"xla ({SELF_CHECKED})"
+        expected, source = outputs, "xla (self-checked)"
         formats["xla"] = Status("self-checked", f"no ONNX file runs, to compare with: {onnx.reason}")
     sample = {f"input.{name}": array for name, array in inputs.items()}
     storage.write_tensors(folder / SAMPLE, sample | {f"output.{name}": y for name, y in expected.items()})

@@ -11,14 +11,13 @@ from tapwise_export.archive import BoundedReads
 from tapwise_export.errors import TooLargeError
 from tapwise_lowering.errors import InputError
 
-MAX_MEMBERS = 1_000_000
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError, NotImplementedError)
 _DIRECTORY_BYTES = 256
 """For each member allowed, in the list that zipfile reads at once."""
 _UTF8_FLAG = 0x800
 
 
-def is_clutter(parts: list[str] | tuple[str, ...]) -> bool:
+def _is_clutter(parts: list[str]) -> bool:
     return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db", "desktop.ini") for part in parts)
 
 
@@ -49,7 +48,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
                 name = name.encode("cp437").decode()
         name = unicodedata.normalize("NFC", name).replace("\\", "/")
         parts = [part for part in name.split("/") if part not in ("", ".", "..")]
-        if name.endswith("/") or not parts or is_clutter(parts):
+        if name.endswith("/") or not parts or _is_clutter(parts):
             continue
         if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise InputError(f"{name} in the dataset is encrypted, or compressed other than by deflate")

@@ -13,8 +13,9 @@ from tapwise_lowering.signature import check_names
 from tapwise_server.training.data.label_files import LabelFile
 
 IGNORE = -1
+AMBIGUITY = "it holds 255, which means foreground in some datasets and ignore in others."
 QUESTION = (
-    "it holds 255, which means foreground in some datasets and ignore in others. Say which, with "
+    f"{AMBIGUITY} Say which, with "
     "`classes: {0: 0, 255: 1}` for foreground, or the loss's `ignore_index: 255`."
 )
 _COLOR = 1 << 32

@@ -16,7 +16,7 @@ from tapwise_lowering.errors import InputError
 from tapwise_lowering.graph import TensorSpec
 from tapwise_lowering.signature import check_names
 from tapwise_server.training.data import columns
-from tapwise_server.training.data.classes import QUESTION
+from tapwise_server.training.data.classes import AMBIGUITY
 from tapwise_server.training.data.contents import Contents
 from tapwise_server.training.data.feed import Reader
 from tapwise_server.training.losses import LABEL
@@ -96,5 +96,5 @@ def _check(labels: NDArray[Any], bound: Bound, number: int) -> None:
         where = f"row {number} of column {bound.column!r}"
         if wrong[0] == 255:
             advice = "Store foreground as 1, or give the loss `ignore_index: 255`."
-            raise InputError(f"{where}: {QUESTION.partition(' Say')[0]} {advice}")
+            raise InputError(f"{where}: {AMBIGUITY} {advice}")
         raise InputError(f"{where} holds the label {wrong[0]:g}; expected 0 to {bound.highest}")
