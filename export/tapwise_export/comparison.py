@@ -15,6 +15,10 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e
 """For a whole model. Integers and booleans must be equal."""
 
 
+def tolerance_of(expected: NDArray[Any], override: float | None) -> float:
+    return TOLERANCES.get(expected.dtype.name, 0.0) if override is None else override
+
+
 def relative_error(actual: NDArray[Any], expected: NDArray[Any], floor: float = 1.0) -> float:
     """The largest difference over max(floor, the largest expected value). NaN and inf must match."""
     if np.array_equal(actual, expected):
@@ -39,6 +43,15 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any], floor: float = 
     return difference / max(floor, float(np.abs(theirs[finite]).max(initial=0)))
 
 
+def excess(actual: Any, expected: Any, override: float | None, floor: float = 1.0) -> str:
+    """How a value differs, or nothing if it is close enough."""
+    ours, theirs = np.asarray(actual), np.asarray(expected)
+    if ours.shape != theirs.shape:
+        return f"its shape is {list(ours.shape)}, not {list(theirs.shape)}"
+    error = relative_error(ours, theirs, floor)
+    return f"its error is {error:.2e}" if error > tolerance_of(theirs, override) else ""
+
+
 def compare(
     form: str, actual: Arrays, expected: Arrays, sizes: Mapping[str, int], override: float | None = None
 ) -> Check:
@@ -52,7 +65,7 @@ def compare(
                 f"{form} gives {name!r} as {ours.dtype}{list(ours.shape)}{where}, "
                 f"but the source gives {theirs.dtype}{list(theirs.shape)}"
             )
-        tolerance = TOLERANCES.get(theirs.dtype.name, 0.0) if override is None else override
+        tolerance = tolerance_of(theirs, override)
         check = Check(dict(sizes), name, relative_error(ours, theirs), tolerance)
         if check.error > tolerance:
             raise VerificationError(

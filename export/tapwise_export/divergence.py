@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 import numpy as np
 
-from tapwise_export.comparison import TOLERANCES, relative_error
+from tapwise_export.comparison import excess
 from tapwise_export.errors import ExportError
 from tapwise_export.sources import Capture
 from tapwise_export.storage import Arrays
@@ -41,16 +41,6 @@ class Stepwise(Protocol):
         """The parts of the model that replace the derivative of what they compute."""
 
 
-def _excess(actual: Any, expected: Any, override: float | None, floor: float = 1.0) -> str:
-    """How a value differs, or nothing if it is close enough."""
-    ours, theirs = np.asarray(actual), np.asarray(expected)
-    if ours.shape != theirs.shape:
-        return f"its shape is {list(ours.shape)}, not {list(theirs.shape)}"
-    error = relative_error(ours, theirs, floor)
-    tolerance = TOLERANCES.get(theirs.dtype.name, 0.0) if override is None else override
-    return f"its error is {error:.2e}" if error > tolerance else ""
-
-
 def _naming(node: Node, how: str) -> str:
     return f"The first node that differs is {node.name}, {node.op} {node.origin()}: {how}."
 
@@ -80,9 +70,9 @@ def in_graph(
             elif step.value is not None:
                 maker = nodes[node.args[0].name] if picks else node
                 # On its own scale, since a later node may magnify an error among small values.
-                if not culprit and (how := _excess(alone, step.value, override, floor=1e-30)):
+                if not culprit and (how := excess(alone, step.value, override, floor=1e-30)):
                     culprit = _naming(maker, f"on the source's own operands, {how}")
-                if how := _excess(ours[node.name], step.value, override):
+                if how := excess(ours[node.name], step.value, override):
                     return culprit or _naming(maker, f"{how}, from rounding that grows in the nodes up to it")
             for name in {ref.name for ref in node.refs() if last_reader[ref.name] == node.name}:
                 del ours[name]
@@ -97,7 +87,7 @@ def among(actual: Arrays, steps: Iterator[Step], override: float | None) -> str:
         if (
             comparable
             and step.node.name in actual
-            and (how := _excess(actual[step.node.name], step.value, override))
+            and (how := excess(actual[step.node.name], step.value, override))
         ):
             return _naming(step.node, how)
     return NO_NODE
@@ -118,7 +108,7 @@ def in_gradients(capture: Capture, steps: Iterator[Step]) -> Iterator[tuple[Node
             continue
         actual = _pulled_back(node, step.operands, list(expected), grad)
         for name, theirs in expected.items():
-            if how := _excess(actual[name], theirs, None):
+            if how := excess(actual[name], theirs, None):
                 yield node, _naming(node, f"in the gradient of {name}, {how}")
                 break
 

@@ -63,11 +63,8 @@ def _picture(path: Path, name: str, declared: Arrays, processing: Any) -> Any:
     spec = completed_input(Processing.from_json(processing).input, name, like.shape, like.dtype)
     batch, channels, *size = channels_first(like.shape, spec)
     picture = reading.decode(folders.read_file(path), str(path), spec, channels, formats.MAX_PIXELS)
-    if spec.fit in (
-        "tile",
-        "pad",
-        "none",
-    ):  # these keep the scale, so the middle of the picture stands for it
+    if spec.fit in ("tile", "pad", "none"):
+        # These keep the scale, so the middle of the picture stands for it.
         starts = [max(0, (side - kept) // 2) for side, kept in zip(picture.sides, size, strict=True)]
         picture, spec = (
             replace(picture, values=picture.values[fitting.box(starts, size)]),

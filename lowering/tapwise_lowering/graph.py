@@ -159,7 +159,7 @@ class Graph:
             "weights": dict(self.weights),
             "updates": {name: ref.name for name, ref in self.updates.items()},
             "random": self.random,
-            # Only where they hold, so that the hash of a graph without them stays what it was.
+            # Only where they hold, so that they do not enter the hash of a graph without them.
             **{name: True for name in ("shortcuts", "separate_rows") if getattr(self, name)},
             "nodes": [node.to_json() for node in self.nodes],
         }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tapwise_export import probes, sketch
 from tapwise_export.bundle import Bundle
-from tapwise_export.comparison import TOLERANCES, relative_error
+from tapwise_export.comparison import relative_error, tolerance_of
 from tapwise_export.compiler import LocalCompiler
 from tapwise_export.compiling.report import Verdict
 from tapwise_export.errors import BrokenExecutableError, summary
@@ -101,7 +101,7 @@ def _compare(
         raise BrokenExecutableError(
             f"it gives {name!r} as {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
         )
-    tolerance, ties = TOLERANCES.get(theirs.dtype.name, 0.0) if override is None else override, TIES
+    tolerance, ties = tolerance_of(theirs, override), TIES
     if precision != FULL:
         tolerance, ties = max(tolerance, REDUCED_TOLERANCE if tolerance else 0), REDUCED_TIES
     error = relative_error(ours, theirs)

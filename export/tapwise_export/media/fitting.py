@@ -38,9 +38,8 @@ def fit(picture: Picture, spec: Input, size: Sequence[int], limit: int) -> Fitte
     if spec.fit in ("tile", "none"):
         return Fitted(normalised(values, picture.white, spec), everything, everything, everything)
     scaled = _scaled_sides(sides, spec, size)
-    check_size(
-        scaled, max(limit, int(np.prod(size)))
-    )  # a sliver grows without bound when its short side does
+    # A sliver grows without bound when its short side does.
+    check_size(scaled, max(limit, int(np.prod(size))))
     values = resized(values, scaled, spec.resample)
     if spec.fit == "crop":
         starts = [(side - kept) // 2 for side, kept in zip(scaled, size, strict=True)]

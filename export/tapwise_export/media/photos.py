@@ -18,9 +18,8 @@ _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "lit
 
 def read(data: bytes, kind: str, color: str, limit: int) -> Picture:
     image = open_within(data, kind, limit)
-    if (
-        kind != "jpeg" and getattr(image, "n_frames", 1) > 1
-    ):  # a phone's JPEG holds extras, such as a depth map
+    # A phone's JPEG holds extras, such as a depth map.
+    if kind != "jpeg" and getattr(image, "n_frames", 1) > 1:
         raise InputError(f"it has {image.n_frames} frames or pages; save each as a file of its own")
     tags = getattr(image, "tag_v2", {})
     if len(image.getbands()) > 1 and tags.get(PLANAR_CONFIGURATION) == 2 and max(tags[BITSPERSAMPLE]) > 8:

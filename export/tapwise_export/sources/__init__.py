@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tapwise_export.manifest import Weight
 from tapwise_export.storage import Arrays
@@ -49,3 +49,8 @@ class Source(Protocol):
 
     def in_float64(self, nudges: Arrays | None = None) -> "Source":
         """A widened copy with static shapes, with `nudges` added to those inputs and weights."""
+
+
+def as_arguments(args: Any) -> Sequence[Any]:
+    """The user's example arguments, of which a lone one may come without a tuple."""
+    return () if args is None else args if isinstance(args, tuple | list) else (args,)

@@ -1,6 +1,6 @@
 """The user's names for dynamic axes, and limits on them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -19,6 +19,10 @@ Limits: TypeAlias = Mapping[str, Mapping[str, int]]
 """An axis's name → any of `min`, `max` and `multiple`."""
 
 
+def sizes_in(specs: Sequence[TensorSpec], sample: Arrays) -> dict[str, int]:
+    return axis_sizes(specs, {name: array.shape for name, array in sample.items()})
+
+
 def input_specs(sample: Arrays, dynamic: Dynamic) -> list[TensorSpec]:
     if not isinstance(dynamic, Mapping) or not all(isinstance(axes, Mapping) for axes in dynamic.values()):
         raise InputError(f'dynamic must look like {{"x": {{0: "batch"}}}}, got {dynamic!r}')
@@ -35,8 +39,16 @@ def input_specs(sample: Arrays, dynamic: Dynamic) -> list[TensorSpec]:
                 raise InputError(f"input {name!r}: an axis's name is letters, digits and _, got {label!r}")
             shape[axis] = label
         specs.append(TensorSpec(name, dtype_named(array.dtype.name), tuple(shape)))
-    axis_sizes(specs, {name: array.shape for name, array in sample.items()})
+    sizes_in(specs, sample)
     return specs
+
+
+def with_dynamic_batch(specs: list[TensorSpec]) -> list[TensorSpec]:
+    """Name the leading axis of the inputs that share the first one's."""
+    size = specs[0].shape[0] if specs[0].shape else None
+    if not isinstance(size, int) or any("batch" in spec.shape for spec in specs):
+        return specs
+    return [replace(s, shape=("batch", *s.shape[1:])) if s.shape[:1] == (size,) else s for s in specs]
 
 
 def limited(capture: Capture, limits: Limits, sample: Arrays) -> Capture:
@@ -52,7 +64,7 @@ def limited(capture: Capture, limits: Limits, sample: Arrays) -> Capture:
                 raise InputError(f"the {kind} of {axis} must be a whole number from 1 up, got {value!r}")
             relation = {"min": "ge", "max": "le"}.get(kind)
             conditions.append((relation, axis, value) if relation else ("eq", ("mod", axis, value), 0))
-    sizes = axis_sizes(graph.inputs, {name: array.shape for name, array in sample.items()})
+    sizes = sizes_in(graph.inputs, sample)
     if broken := guards.broken(conditions, sizes) or guards.broken(conditions, capture.traced):
         raise InputError(f"the sample's sizes {sizes} break their own limit {render(broken[0])}")
     if not conditions:

@@ -26,9 +26,10 @@ def with_slopes(function: Callable[..., Array], *slopes: Callable[..., Any]) -> 
     return lambda *operands: stated(*operands) if operands[0].dtype.kind not in "biu" else function(*operands)
 
 
-def root(x: Array) -> Array:
-    """A square root with no gradient at 0, as in a norm or a standard deviation."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+def root(x: Array, p: float = 2) -> Array:
+    """x^(1/p), with no gradient at 0, as in a norm or a standard deviation."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
 def magnitude(x: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 from tapwise_export import pipeline
 from tapwise_export.bundle import Bundle
 from tapwise_export.manifest import Status
+from tapwise_export.sources import as_arguments
 from tapwise_export.sources.axes import Dynamic, Limits
 from tapwise_export.sources.jax import to_onnx
 from tapwise_export.sources.jax.models import model_of
@@ -26,7 +27,7 @@ def export_jax(
     **options: Any,
 ) -> Bundle:
     """`options` are those of `pipeline.export`."""
-    given = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    given = as_arguments(args)
     model, positional = model_of(function, weights, given)
     # JAX sorts keywords, and the bundle's inputs should follow the function's own order.
     named = dict(kwargs or {})

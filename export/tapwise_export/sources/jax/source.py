@@ -18,7 +18,7 @@ from tapwise_export.errors import ExportError, TooLargeError, summary
 from tapwise_export.manifest import Weight
 from tapwise_export.onnx_file.draft import Draft
 from tapwise_export.sources import Capture
-from tapwise_export.sources.axes import Dynamic, Limits, input_specs, limited
+from tapwise_export.sources.axes import Dynamic, Limits, input_specs, limited, sizes_in, with_dynamic_batch
 from tapwise_export.sources.formulas import expression_of
 from tapwise_export.sources.jax import to_onnx
 from tapwise_export.sources.jax.models import Model, is_array, path_name, with_leaves
@@ -30,7 +30,7 @@ from tapwise_lowering.dtypes import dtype_named, is_float, refuse_narrowing
 from tapwise_lowering.errors import InputError, TapwiseError, UnsupportedError
 from tapwise_lowering.graph import Graph, Node, Ref, TensorSpec
 from tapwise_lowering.rules import stablehlo
-from tapwise_lowering.signature import axis_sizes, shape_at
+from tapwise_lowering.signature import shape_at
 
 MAX_MODULE = MAX_JSON - (1 << 20)
 """Characters of the encoded module, which lies in graph.json."""
@@ -76,9 +76,8 @@ class JaxSource:
         outputs = {}
         for path, leaf in leaves:
             keyed = path and not isinstance(path[0], jax.tree_util.SequenceKey)
-            outputs["_".join(filter(None, ["" if keyed else "output", path_name(path, "_")]))] = jnp.asarray(
-                leaf
-            )
+            name = "_".join(filter(None, ["" if keyed else "output", path_name(path, "_")]))
+            outputs[name] = jnp.asarray(leaf)
         if not outputs or len(outputs) < len(leaves):
             raise ExportError("the function must return at least one array, and each under a name of its own")
         return outputs
@@ -133,21 +132,15 @@ class JaxSource:
 
     def capture_training(self) -> Capture:
         """The same function, with a dynamic batch if it allows one."""
-        size = self._specs[0].shape[:1]
-        if size and isinstance(size[0], int) and not any("batch" in spec.shape for spec in self._specs):
+        if (batched := with_dynamic_batch(self._specs)) != self._specs:
             try:
-                return self._capture(
-                    [
-                        replace(s, shape=("batch", *s.shape[1:])) if s.shape[:1] == size else s
-                        for s in self._specs
-                    ]
-                )
+                return self._capture(batched)
             except TapwiseError:  # the function fixes its batch size
                 pass
         return self._inference
 
     def _capture(self, specs: Sequence[TensorSpec]) -> Capture:
-        names, sizes = self._outputs, axis_sizes(specs, {name: a.shape for name, a in self.sample.items()})
+        names, sizes = self._outputs, sizes_in(specs, self.sample)
         values = tuple(f"input_{at}" for at in range(len(specs)))
         weights = {f"weight_{at}": name for at, name in enumerate(self._weights)}
         roles = {

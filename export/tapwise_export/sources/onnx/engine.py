@@ -11,27 +11,25 @@ import onnx.parser
 import onnx_ir as ir
 import onnxruntime as ort
 
-from tapwise_export import manifest as layout
 from tapwise_export import pipeline, probes, storage
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.comparison import compare
 from tapwise_export.errors import ExportError, summary
-from tapwise_export.manifest import ONNX_RUNTIME, Manifest, Status
+from tapwise_export.manifest import GRAPH, ONNX, ONNX_RUNTIME, SAMPLE, WEIGHTS, Manifest, Status
 from tapwise_export.media.layout import Layout
 from tapwise_export.media.processing import Processing
 from tapwise_export.onnx_file.runtime import VERSIONS, Reference
 from tapwise_export.onnx_file.weights import save
 from tapwise_export.probes import Probe
 from tapwise_export.sources import Capture
-from tapwise_export.sources.axes import Limits, limited
+from tapwise_export.sources.axes import Limits, limited, sizes_in
 from tapwise_export.sources.onnx import protos
 from tapwise_export.storage import Arrays
 from tapwise_lowering.dtypes import dtype_named
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.expressions import Expr
 from tapwise_lowering.graph import Graph, Node, Ref, TensorSpec
-from tapwise_lowering.signature import axis_sizes
 
 _ABSENT = Status("absent", "the model runs on ONNX Runtime")
 
@@ -65,19 +63,19 @@ def export(
 ) -> Bundle:
     """`file` holds this very model, if one does."""
     declared = {value.name: protos.tensor_type(value, "output")[1] for value in model.graph.output}
-    sizes = axis_sizes(specs, {name: array.shape for name, array in sample.items()})
+    sizes = sizes_in(specs, sample)
     guards = limited(Capture(_graph(specs, []), {}, {}, sizes), limits or {}, sample).graph.guards
     progress("Writing and checking the ONNX file")
     try:
         with storage.atomic_folder(path, force) as folder:
-            save(ir.from_proto(model), folder / layout.ONNX)
-            source = Reference(file or folder / layout.ONNX, optimized=True)
+            save(ir.from_proto(model), folder / ONNX)
+            source = Reference(file or folder / ONNX, optimized=True)
             tried = [Probe(sizes, sample, source.run(sample))]
             if other := next(probes.other_sizes(_graph(specs, [], guards), sizes), None):
                 inputs = probes.inputs_at(specs, sample, other)
                 with suppress(ExportError):  # nothing says which sizes the model takes
                     tried.append(Probe(other, inputs, source.run(inputs)))
-            source = Reference(folder / layout.ONNX, optimized=True)
+            source = Reference(folder / ONNX, optimized=True)
             checks = [
                 compare("the bundle's ONNX file", source.run(p.inputs), p.expected, p.sizes, tolerance)
                 for p in tried
@@ -85,10 +83,10 @@ def export(
             graph = _graph(specs, [_output(name, axes, tried) for name, axes in declared.items()], guards)
             tensors = {f"input.{name}": array for name, array in sample.items()}
             storage.write_tensors(
-                folder / layout.SAMPLE, tensors | {f"output.{n}": y for n, y in tried[0].expected.items()}
+                folder / SAMPLE, tensors | {f"output.{n}": y for n, y in tried[0].expected.items()}
             )
-            storage.write_tensors(folder / layout.WEIGHTS, {})
-            storage.write_json(folder / layout.GRAPH, graph.to_json())
+            storage.write_tensors(folder / WEIGHTS, {})
+            storage.write_json(folder / GRAPH, graph.to_json())
             manifest = Manifest(
                 inputs=list(graph.inputs),
                 outputs=list(graph.outputs),

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tapwise_export.comparison import TOLERANCES, relative_error
+from tapwise_export.comparison import excess
 from tapwise_export.sources import Capture
 from tapwise_export.storage import Arrays
 from tapwise_lowering.dtypes import full_width
@@ -24,13 +24,6 @@ def first_difference(
     """`names` has the file's name for a node's value, and `reference` gives the values of such names."""
     graph, nodes = capture.graph, {node.name: node for node in capture.graph.nodes}
 
-    def error_of(actual: Any, expected: Any) -> str:
-        if actual.shape != expected.shape:
-            return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
-        error = relative_error(np.asarray(actual), expected)
-        tolerance = TOLERANCES.get(expected.dtype.name, 0.0) if override is None else override
-        return f"its error is {error:.2e}" if error > tolerance else ""
-
     with full_width(), jax.default_device(jax.devices("cpu")[0]), tuned_for("cpu"):
         given = {value: capture.weights[name] for value, name in graph.weights.items()}
         given |= {value: inputs[s.name] for value, s in zip(graph.input_values, graph.inputs, strict=True)}
@@ -47,9 +40,9 @@ def first_difference(
                 continue
             maker = nodes[node.args[0].name] if node.op == "getitem" else node
             naming = f"The first node that differs is {maker.op.split('.')[1]} node {maker.module!r}"
-            if how := error_of(alone, expected):
+            if how := excess(alone, expected, override):
                 return f"{naming}: on ONNX Runtime's own operands, {how}."
-            if how := error_of(ours[node.name], expected):
+            if how := excess(ours[node.name], expected, override):
                 return f"{naming}: {how}, from rounding in the nodes before it."
             fresh[node.name] = expected if isinstance(alone, np.ndarray) else jax.device_put(expected)
     return ""

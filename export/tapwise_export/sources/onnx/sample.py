@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tapwise_export.sources import as_arguments
 from tapwise_export.sources.axes import Dynamic, input_specs
 from tapwise_export.sources.onnx import protos
 from tapwise_export.storage import Arrays
@@ -27,7 +28,7 @@ def by_name(model: onnx.ModelProto, args: Any, kwargs: Mapping[str, Any] | None 
     """Example arguments, in order or by name."""
     names = [value.name for value in protos.inputs_of(model.graph)]
     if not isinstance(args, Mapping):
-        values = () if args is None else args if isinstance(args, tuple | list) else (args,)
+        values = as_arguments(args)
         if len(values) > len(names):
             raise InputError(f"the model has the {len(names)} inputs {names}, but {len(values)} were given")
         args = dict(zip(names, values, strict=False))

@@ -16,6 +16,7 @@ import jax
 
 from tapwise_export.comparison import describe
 from tapwise_export.errors import ExportError
+from tapwise_export.sources.axes import sizes_in
 from tapwise_export.sources.formulas import expression_of
 from tapwise_export.sources.onnx.statics import ADVICE
 from tapwise_export.storage import Arrays
@@ -26,7 +27,7 @@ from tapwise_lowering.expressions import Expr
 from tapwise_lowering.graph import Graph, Ref, TensorSpec
 from tapwise_lowering.interpreter import interpret
 from tapwise_lowering.rules.onnx.registry import DEPENDS_ON_DATA
-from tapwise_lowering.signature import axis_sizes, shape_at
+from tapwise_lowering.signature import shape_at
 
 MAX_STEP = 128
 """The largest multiple that an axis is found to need, and the largest stride of an output."""
@@ -76,7 +77,7 @@ class _Tracer:
     def __init__(self, graph: Graph, weights: Arrays, sample: Arrays) -> None:
         self.graph = graph
         self._weights = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in weights.items()}
-        self.sizes = axis_sizes(graph.inputs, {name: array.shape for name, array in sample.items()})
+        self.sizes = sizes_in(graph.inputs, sample)
         try:
             self.results = self.trace(self.sizes)
         except InputError as error:

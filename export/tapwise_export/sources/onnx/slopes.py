@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tapwise_export import sketch
+from tapwise_export import sketch, widening
 from tapwise_export.compiler import LocalCompiler
 from tapwise_export.errors import VerificationError, summary
 from tapwise_export.manifest import SKETCH, Check, Status
@@ -54,7 +54,8 @@ def check_backward(
         n: np.asarray(point[n] + _JITTER * u * noise(point[n])).astype(point[n].dtype)
         for n, u in units.items()
     }
-    actual, wide, in_float64 = form(point | grads), _wide(point | grads), _widely(capture, probe.sizes)
+    actual, wide = form(point | grads), widening.arrays(point | grads)
+    in_float64 = _widely(capture, probe.sizes)
 
     def loss(direction: Arrays, step: float) -> float:
         moved = {name: np.asarray(wide[name] + np.float64(step) * d) for name, d in direction.items()}
@@ -103,10 +104,6 @@ def _unit(array: Any) -> float:
 
 def _widened(dtype: DType) -> DType:
     return _FLOAT64 if is_float(dtype) else dtype
-
-
-def _wide(arrays: Arrays) -> Arrays:
-    return {name: array.astype(_widened(array.dtype)) for name, array in arrays.items()}
 
 
 def _wide_nodes(nodes: Sequence[Node]) -> tuple[Node, ...]:

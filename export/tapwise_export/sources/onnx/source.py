@@ -15,6 +15,7 @@ from tapwise_export.onnx_file.runtime import VERSIONS, Reference
 from tapwise_export.onnx_file.weights import save
 from tapwise_export.probes import Probe
 from tapwise_export.sources import Capture
+from tapwise_export.sources.axes import sizes_in
 from tapwise_export.sources.onnx import locating, rewriting
 from tapwise_export.sources.onnx.importer import Imported
 from tapwise_export.sources.onnx.roles import roles_of
@@ -24,7 +25,6 @@ from tapwise_export.storage import Arrays
 from tapwise_export.verification import Verifier
 from tapwise_lowering.dtypes import FLOAT32
 from tapwise_lowering.graph import TensorSpec
-from tapwise_lowering.signature import axis_sizes
 
 _WIDEN = "Runtimes round half precision in different places; --widen (widen=True) makes it float32."
 
@@ -59,7 +59,7 @@ class OnnxSource:
         draft = imported.graph(self._specs, outputs, self.fixed)
         graph = with_shapes(draft, imported.weights, self.sample, self._asked)
         roles = roles_of(imported, {tensor.name for tensor in self._model.graph.initializer})
-        sizes = axis_sizes(graph.inputs, {name: array.shape for name, array in self.sample.items()})
+        sizes = sizes_in(graph.inputs, self.sample)
         return Capture(graph, imported.weights, roles, sizes, limits=graph.guards)
 
     @cached_property

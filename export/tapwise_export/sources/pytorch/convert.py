@@ -108,12 +108,8 @@ def stored_tensors(
             if spec.kind == InputKind.CONSTANT_TENSOR and "lifted_tensor" in name:
                 # Numbered by capture, so named by content: the two modes' graphs share one file.
                 array = to_numpy(tensor)
-                name = (
-                    "constant."
-                    + hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[
-                        :16
-                    ]
-                )
+                content = f"{array.dtype}{array.shape}".encode() + array.tobytes()
+                name = f"constant.{hashlib.sha256(content).hexdigest()[:16]}"
             canonical[spec.target] = store(name, tensor, "constant")
     return weights, roles, canonical
 

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 
 from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources import as_arguments
 from tapwise_export.sources.pytorch.tracing import tracing
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.signature import check_names
@@ -95,13 +96,8 @@ def _pretrained(name: str) -> torch.nn.Module:
 
 def first_shape(args: Any, kwargs: Any, dynamic: Any) -> tuple[tuple[int, ...], list[int]]:
     """The first argument's shape, and which of its axes may vary."""
-    given = [
-        *(args if isinstance(args, tuple | list) else [] if args is None else [args]),
-        *(kwargs or {}).values(),
-    ]
-    return tuple(getattr(next(iter(given), None), "shape", ())), list(
-        next(iter((dynamic or {}).values()), ())
-    )
+    first = next(iter([*as_arguments(args), *(kwargs or {}).values()]), None)
+    return tuple(getattr(first, "shape", ())), list(next(iter((dynamic or {}).values()), ()))
 
 
 def first_input(model: Any) -> str:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +14,8 @@ from tapwise_export import probes
 from tapwise_export.divergence import Step
 from tapwise_export.errors import ExportError
 from tapwise_export.onnx_file.draft import Draft
-from tapwise_export.sources import Capture
-from tapwise_export.sources.axes import Dynamic, input_specs
+from tapwise_export.sources import Capture, as_arguments
+from tapwise_export.sources.axes import Dynamic, input_specs, sizes_in, with_dynamic_batch
 from tapwise_export.sources.pytorch import nodes, reference, stepping, to_onnx, tracing
 from tapwise_export.sources.pytorch.convert import convert, stored_tensors
 from tapwise_export.sources.pytorch.flat import Call, Flat
@@ -26,7 +25,6 @@ from tapwise_lowering.dtypes import is_float
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.graph import TensorSpec
 from tapwise_lowering.interpreter import listing
-from tapwise_lowering.signature import axis_sizes
 
 
 class TorchSource:
@@ -67,7 +65,7 @@ class TorchSource:
         if not self._has_modes:
             raise ExportError("an exported program holds one mode only; export the module to train it")
         with self._mode(training=True):
-            if (batched := _with_dynamic_batch(self._specs)) != self._specs:
+            if (batched := with_dynamic_batch(self._specs)) != self._specs:
                 try:
                     return self._capture(batched)
                 except TapwiseError:  # the model fixes its batch size
@@ -77,7 +75,7 @@ class TorchSource:
     def _capture(
         self, specs: Sequence[TensorSpec], unless_like: tuple[ExportedProgram, Capture] | None = None
     ) -> tuple[ExportedProgram, Capture]:
-        sizes = axis_sizes(specs, {name: array.shape for name, array in self.sample.items()})
+        sizes = sizes_in(specs, self.sample)
         traced = {axis: max(size, 2) for axis, size in sizes.items()}  # 0 and 1 would be taken as static
         inputs = self.sample if traced == sizes else probes.inputs_at(specs, self.sample, traced)
         program = tracing.trace(self._flat, specs, inputs)
@@ -141,19 +139,11 @@ class TorchSource:
                 module.training = was_training
 
 
-def _with_dynamic_batch(specs: list[TensorSpec]) -> list[TensorSpec]:
-    """Name the leading axis of the inputs that share the first one's."""
-    size = specs[0].shape[0] if specs[0].shape else None
-    if not isinstance(size, int) or any("batch" in spec.shape for spec in specs):
-        return specs
-    return [replace(s, shape=("batch", *s.shape[1:])) if s.shape[:1] == (size,) else s for s in specs]
-
-
 def from_model(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic: Dynamic | None
 ) -> TorchSource:
     """The source for a module or an ExportedProgram. A program brings its own sample and dynamic axes."""
-    positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
+    positional = as_arguments(args)
     if isinstance(model, ExportedProgram):
         return _from_program(model, positional, kwargs or {}, dynamic)
     if not isinstance(model, torch.nn.Module):

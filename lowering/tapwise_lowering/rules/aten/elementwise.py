@@ -25,27 +25,29 @@ def cast(x: Any, dtype: DType) -> Array:
     return array.astype(dtype)
 
 
-def _promoted(function: Callable[..., Array], *operands: Any, to_float: bool = False) -> Array:
+def promoted(function: Callable[..., Array], *operands: Any, to_float: bool = False) -> Array:
     dtype = result_type(*operands)
     if to_float and dtype.kind in "biu":
         dtype = FLOAT32
     return function(*(cast(x, accumulator(dtype)) for x in operands)).astype(dtype)
 
 
-def _register(functions: dict[str, Callable[..., Array]], *overloads: str, to_float: bool = False) -> None:
+def register_promoted(
+    functions: dict[str, Callable[..., Array]], *overloads: str, to_float: bool = False
+) -> None:
     for name, function in functions.items():
         aten(*(f"{name}.{overload}" for overload in overloads))(
-            lambda *operands, function=function: _promoted(function, *operands, to_float=to_float)
+            lambda *operands, function=function: promoted(function, *operands, to_float=to_float)
         )
 
 
 @jax.custom_jvp
-def _relu(x: Array) -> Array:
+def relu(x: Array) -> Array:
     return jnp.where(x <= 0, jnp.zeros_like(x), x)  # keeps NaN
 
 
 # From the result, which the next layer keeps in any case. There is no gradient at 0.
-_relu.defjvps(lambda tangent, y, _: jnp.where(y <= 0, jnp.zeros_like(tangent), tangent))
+relu.defjvps(lambda tangent, y, _: jnp.where(y <= 0, jnp.zeros_like(tangent), tangent))
 
 
 def _sign(x: Array) -> Array:
@@ -65,7 +67,7 @@ def _over_squares(top: Array, a: Array, b: Array) -> Array:
 
 
 _TRIGONOMETRY = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "atanh")
-_register(
+register_promoted(
     {
         **{name: getattr(jnp, name) for name in ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt")},
         **{name: getattr(jnp, name) for name in (*_TRIGONOMETRY, "reciprocal")},
@@ -83,7 +85,7 @@ _register(
     "default",
     to_float=True,
 )
-_register(
+register_promoted(
     {
         **{name: getattr(jnp, name) for name in ("floor", "ceil", "round", "trunc", "maximum", "minimum")},
         **{name: getattr(jnp, name) for name in ("gcd", "lcm")},
@@ -92,12 +94,12 @@ _register(
         "nextafter": with_slopes(jnp.nextafter, lambda _, a, b: a != b, lambda *_: 0),
         "neg": jnp.negative,
         "sign": _sign,
-        "relu": _relu,
+        "relu": relu,
         "bitwise_not": jnp.invert,
     },
     "default",
 )
-_register(
+register_promoted(
     {
         "div": jnp.divide,
         "copysign": with_slopes(jnp.copysign, lambda y, a, _: jnp.where(a == 0, 0, y / a), lambda *_: 0),
@@ -106,7 +108,7 @@ _register(
     "Scalar",
     to_float=True,
 )
-_register(
+register_promoted(
     {
         "mul": jnp.multiply,
         "remainder": jnp.remainder,
@@ -118,16 +120,16 @@ _register(
     "Tensor",
     "Scalar",
 )
-_register(
+register_promoted(
     {name: getattr(jnp, name) for name in ("remainder", "bitwise_and", "bitwise_or", "bitwise_xor")},
     "Scalar_Tensor",
 )
-_register(
+register_promoted(
     {"bitwise_left_shift": jnp.left_shift, "bitwise_right_shift": jnp.right_shift},
     *("Tensor", "Tensor_Scalar", "Scalar_Tensor"),
 )
-_register({"pow": _power}, "Tensor_Tensor", "Scalar")
-_register({"ldexp": lambda a, b: a * jnp.power(2, b)}, "Tensor", to_float=True)
+register_promoted({"pow": _power}, "Tensor_Tensor", "Scalar")
+register_promoted({"ldexp": lambda a, b: a * jnp.power(2, b)}, "Tensor", to_float=True)
 for _name in ("isnan", "isinf", "signbit", "logical_not", "logical_and", "logical_or", "logical_xor"):
     aten(_name)(getattr(jnp, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -141,12 +143,12 @@ aten("abs")(magnitude)
 
 @aten("add.Tensor", "add.Scalar")
 def add(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _promoted(lambda a, b: a + (b if _is_one(alpha) else b * cast(alpha, b.dtype)), a, b)
+    return promoted(lambda a, b: a + (b if _is_one(alpha) else b * cast(alpha, b.dtype)), a, b)
 
 
 @aten("sub.Tensor", "sub.Scalar")
 def sub(a: Any, b: Any, alpha: float = 1) -> Array:
-    return _promoted(lambda a, b: a - (b if _is_one(alpha) else b * cast(alpha, b.dtype)), a, b)
+    return promoted(lambda a, b: a - (b if _is_one(alpha) else b * cast(alpha, b.dtype)), a, b)
 
 
 def _is_one(number: Any) -> bool:
@@ -165,25 +167,25 @@ def div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Array:
         return lax.stop_gradient(jnp.where(b == 0, a / b, a // b))
 
     function: Any = {None: jnp.divide, "floor": floored, "trunc": truncated}[rounding_mode]
-    return _promoted(function, a, b, to_float=rounding_mode is None)
+    return promoted(function, a, b, to_float=rounding_mode is None)
 
 
 @aten("pow.Tensor_Scalar")
 def power(x: Array, exponent: float) -> Array:
     if isinstance(exponent, int | float):
         if exponent in (2, 3):
-            return _promoted(lambda x, _: lax.integer_pow(x, int(exponent)), x, exponent)
+            return promoted(lambda x, _: lax.integer_pow(x, int(exponent)), x, exponent)
         if abs(exponent) == 0.5:
-            return _promoted(lambda x, _: lax.sqrt(x) if exponent > 0 else lax.rsqrt(x), x, exponent)
-    return _promoted(_power, x, exponent)
+            return promoted(lambda x, _: lax.sqrt(x) if exponent > 0 else lax.rsqrt(x), x, exponent)
+    return promoted(_power, x, exponent)
 
 
 @aten("round.decimals")
 def round_to(x: Array, *, decimals: int) -> Array:
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
-        return _promoted(lambda x: jnp.round(x / scale) * scale, x)
-    return _promoted(lambda x: jnp.round(x * scale) / scale, x)
+        return promoted(lambda x: jnp.round(x / scale) * scale, x)
+    return promoted(lambda x: jnp.round(x * scale) / scale, x)
 
 
 @aten("frexp.Tensor")
@@ -217,7 +219,7 @@ def hardtanh(x: Array, low: float = -1, high: float = 1) -> Array:
 
 @aten("leaky_relu")
 def leaky_relu(x: Array, slope: float = 0.01) -> Array:
-    return _promoted(lambda x: jnp.where(x > 0, x, x * slope), x)
+    return promoted(lambda x: jnp.where(x > 0, x, x * slope), x)
 
 
 @aten("elu")
@@ -225,7 +227,7 @@ def elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     def activate(x: Array) -> Array:
         return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
 
-    return _promoted(activate, x)
+    return promoted(activate, x)
 
 
 def _normal_share(x: Array) -> Array:
@@ -241,8 +243,8 @@ _gelu = with_slopes(
 @aten("gelu")
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
-        return _promoted(jax.nn.gelu, x)
-    return _promoted(_gelu, x)
+        return promoted(jax.nn.gelu, x)
+    return promoted(_gelu, x)
 
 
 @aten("_to_copy")

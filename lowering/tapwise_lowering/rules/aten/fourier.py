@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tapwise_lowering.rules.aten.elementwise import _promoted
+from tapwise_lowering.rules.aten.elementwise import promoted
 from tapwise_lowering.rules.registry import aten
 from tapwise_lowering.taps.algebra import Size
 
@@ -30,7 +30,7 @@ def polar(length: Array, phase: Array) -> Array:
 def angle(x: Array) -> Array:
     if x.dtype.kind == "c":
         return jnp.where(x == 0, lax.stop_gradient(jnp.angle(x)), jnp.angle(jnp.where(x == 0, 1, x)))
-    return _promoted(lambda x: jnp.where(jnp.isnan(x), x, jnp.where(x < 0, math.pi, 0)), x, to_float=True)
+    return promoted(lambda x: jnp.where(jnp.isnan(x), x, jnp.where(x < 0, math.pi, 0)), x, to_float=True)
 
 
 def _norm(normalization: int, *, inverse: bool) -> str:

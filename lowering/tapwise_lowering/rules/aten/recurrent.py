@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
-from tapwise_lowering.rules.aten.elementwise import _relu
+from tapwise_lowering.rules.aten.elementwise import relu
 from tapwise_lowering.rules.aten.linear import linear
 from tapwise_lowering.rules.registry import rule
 
@@ -37,7 +37,7 @@ def recurrent(
             new = jnp.tanh(fed[:, gates:] + reset * own[:, gates:])
             h = new + update * (h - new)
         else:
-            h = jnp.tanh(fed + own) if kind == "tanh" else _relu(fed + own)
+            h = jnp.tanh(fed + own) if kind == "tanh" else relu(fed + own)
         return (h, c), h
 
     start = (hidden.astype(work), (hidden if cell is None else cell).astype(work))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tapwise_lowering.kernels.derivatives import with_slopes
-from tapwise_lowering.rules.aten.elementwise import _promoted, _register, elu
+from tapwise_lowering.rules.aten.elementwise import elu, promoted, register_promoted
 from tapwise_lowering.rules.registry import aten
 
 
@@ -20,7 +20,7 @@ def _hardsigmoid(x: Array) -> Array:
 
 
 _log_sigmoid = with_slopes(jax.nn.log_sigmoid, lambda _, x: lax.logistic(-x))
-_register(
+register_promoted(
     {
         "hardsigmoid": _hardsigmoid,
         "hardswish": lambda x: x * _hardsigmoid(x),
@@ -40,7 +40,7 @@ _register(
     "default",
     to_float=True,
 )
-_register(
+register_promoted(
     {
         "xlogy": with_slopes(
             lambda a, b: _times_log(a, b, jnp.log(b)),
@@ -60,12 +60,12 @@ def celu(x: Array, alpha: float = 1) -> Array:
 
 @aten("softplus")
 def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
-    return _promoted(lambda x: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta), x)
+    return promoted(lambda x: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta), x)
 
 
 @aten("log_sigmoid_forward")
 def log_sigmoid(x: Array) -> tuple[Array, Array]:
-    return _promoted(_log_sigmoid, x), _promoted(lambda x: jnp.exp(-jnp.abs(x)), x)
+    return promoted(_log_sigmoid, x), promoted(lambda x: jnp.exp(-jnp.abs(x)), x)
 
 
 @aten("logit")
@@ -78,7 +78,7 @@ def logit(x: Array, eps: float | None = None) -> Array:
         inside = (x >= (eps or 0)) & (x <= 1 - (eps or 0))
         return jnp.where(inside, 1 / (x * (1 - x)), math.nan if eps is None else 0)
 
-    return _promoted(with_slopes(value, slope), x, to_float=True)
+    return promoted(with_slopes(value, slope), x, to_float=True)
 
 
 def _reduced(losses: Array, weight: Array | None, reduction: int) -> Array:
@@ -96,4 +96,4 @@ _cross_entropy = with_slopes(
 
 @aten("binary_cross_entropy")
 def binary_cross_entropy(x: Array, target: Array, weight: Array | None = None, reduction: int = 1) -> Array:
-    return _promoted(lambda x, target: _reduced(_cross_entropy(x, target), weight, reduction), x, target)
+    return promoted(lambda x, target: _reduced(_cross_entropy(x, target), weight, reduction), x, target)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from tapwise_lowering.kernels.derivatives import with_slopes
-from tapwise_lowering.rules.aten.elementwise import _promoted, _register
+from tapwise_lowering.rules.aten.elementwise import promoted, register_promoted
 from tapwise_lowering.rules.registry import aten
 
 _ASYMPTOTIC_FROM = {4: 9.0, 8: 26.0}
@@ -52,7 +52,7 @@ def _zeta(a: Array, b: Array) -> Array:
     return jnp.where(pole & (a >= 1), math.inf, total)
 
 
-_register(
+register_promoted(
     {
         "erfc": lax.erfc,
         "erfinv": lax.erf_inv,
@@ -82,4 +82,4 @@ _register(
 
 @aten("polygamma")
 def polygamma(order: int, x: Array) -> Array:
-    return _promoted(lambda x: _polygamma(order, x), x, to_float=True)
+    return promoted(lambda x: _polygamma(order, x), x, to_float=True)

@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
 from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.kernels.derivatives import root
 from tapwise_lowering.kernels.onnx_windows import Window, padded
 from tapwise_lowering.rules.onnx.known import INT64, Ints, listed
-from tapwise_lowering.rules.onnx.reduction import extremes, root
+from tapwise_lowering.rules.onnx.reduction import extremes
 from tapwise_lowering.rules.onnx.registry import onnx
 
 Numbers = Sequence[int]

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import DType, accumulator, is_float
 from tapwise_lowering.errors import InputError
+from tapwise_lowering.kernels.derivatives import root
 from tapwise_lowering.kernels.softmax import log_softmax, log_sum_exp, softmax
 from tapwise_lowering.rules.onnx.known import (
     INT64,
@@ -55,12 +56,6 @@ def _extreme(name: str, x: Tensor, **where: Any) -> Tensor:
 def _real(reducer: Reducer) -> Reducer:
     """Integers go through float64, and are truncated afterwards."""
     return lambda x, **where: reducer(x if is_float(x.dtype) else x.astype(np.float64), **where)
-
-
-def root(total: Array, p: float = 2) -> Array:
-    """total^(1/p), with a gradient of 0 and not NaN where the total is 0."""
-    safe = jnp.where(total == 0, 1, total)
-    return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
 _REDUCERS: dict[str, tuple[Reducer, Folds]] = {
