@@ -22,7 +22,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tapwise_export.comparison import TOLERANCES, relative_error
-from tapwise_export.compiler import cpu_options
+from tapwise_export.compiler import compiled
 from tapwise_export.sources.pytorch.source import from_model
 from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.dtypes import full_width
@@ -234,9 +234,8 @@ def _compare(batch):
             return Rewriter("cpu", Chooser(winograd=True, prepared=False)).call(partial(both, *arguments))
 
     with full_width():
-        outputs, grads = jax.jit(as_served, compiler_options=cpu_options(one_run=True))(
-            capture.weights, source.sample, incoming
-        )
+        arguments = capture.weights, source.sample, incoming
+        outputs, grads = compiled(jax.jit(as_served).trace(*arguments), "cpu", one_run=True)(*arguments)
     for n, (sample, (expected, cotangents, expected_grads)) in enumerate(
         zip(batch.samples, references, strict=True)
     ):

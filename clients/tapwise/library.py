@@ -27,6 +27,7 @@ def export(
     widen: bool = False,
     force: bool = False,
     tolerance: float | None = None,
+    shortcuts: bool = True,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Bundle:
     """Export a model to the folder `path`, after comparing every form that can run here with it.
@@ -50,6 +51,7 @@ def export(
         widen: for an ONNX file, turn float16 and bfloat16 into float32.
         force: replace a bundle that is already at `path`.
         tolerance: the error to accept in place of each dtype's own. The manifest records it.
+        shortcuts: allow faster forms that round differently, if the model passes verification with them.
         progress: called with the name of each stage as it starts.
     """
     from tapwise_export import pipeline
@@ -61,6 +63,7 @@ def export(
         "formats": formats,
         "force": force,
         "tolerance": tolerance,
+        "shortcuts": shortcuts,
         "limits": limits,
         "progress": progress,
     }

@@ -10,17 +10,19 @@ from tapwise_export import staging
 from tapwise_export.program import Program
 from tapwise_export.runnable import Executable
 from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.passes import extremes
 from tapwise_lowering.passes.rewriting import Pick
 
 Options: TypeAlias = dict[str, Any]
 
+_YNNPACK = "xla_cpu_experimental_ynn_fusion_type"
 CPU_OPTIONS: Options = {
-    # YNNPACK for matrix products and reductions. Its convolutions are slower than Eigen's.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    _YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",  # its convolutions are slower than Eigen's
     # It would drop the barriers before fusion, which is what they are there to guide.
     "xla_disable_hlo_passes": "cse_barrier_expander",
     "xla_cpu_prefer_vector_width": 512,
 }
+REDUCTION_OPTIONS: Options = {_YNNPACK: f"{CPU_OPTIONS[_YNNPACK]},LIBRARY_FUSION_TYPE_REDUCE"}
 ONE_RUN_OPTIONS: Options = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
@@ -52,7 +54,7 @@ class LocalCompiler:
             return built(
                 staging.stage(program, sizes, "cpu", self._pick, self._one_run),
                 self.device,
-                lambda traced, once: traced.lower().compile(cpu_options(once or self._one_run)),
+                lambda traced, once: compiled(traced, "cpu", once or self._one_run),
             )
 
 
@@ -68,14 +70,16 @@ def built(staged: staging.Staged, device: Any, compile_traced: Callable[[Any, bo
     )
 
 
-def options(platform: str, one_run: bool = False) -> Options | None:
-    return cpu_options(one_run) if platform == "cpu" else None
+def compiled(traced: Any, platform: str, one_run: bool = False) -> Any:
+    """What `jit(...).trace` gives, with the platform's options."""
+    options = cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr)) if platform == "cpu" else None
+    return traced.lower().compile(options)
 
 
 @cache
-def cpu_options(one_run: bool = False) -> Options:
+def cpu_options(one_run: bool = False, reductions: bool = False) -> Options:
     """Those of the options that this XLA has."""
-    wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {})
+    wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {}) | (REDUCTION_OPTIONS if reductions else {})
     return (
         wanted if _are_known(wanted) else {n: value for n, value in wanted.items() if _are_known({n: value})}
     )

@@ -55,6 +55,7 @@ def export(
     tolerance: float | None = None,
     processing: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
+    shortcuts: bool = True,
     progress: Callable[[str], None] = lambda stage: None,
     write_onnx: OnnxWriter = writer.write_onnx,
     check_backward: BackwardCheck = gradient_check.check_backward,
@@ -76,7 +77,7 @@ def export(
         Layout.of(early, capture.graph, capture.traced)
     stage("Comparing XLA with the source")
     verifier = Verifier(source, capture, tolerance)
-    graph, xla, admitted = verifier.graph()
+    graph, xla, admitted = verifier.graph(shortcuts)
     completed = None if processing is None else _completed(processing, graph, verifier.sample.sizes)
     statuses = {"xla": xla, "onnx": _NOT_ASKED}
     batching = rows.check(graph, source.sample, verifier.sample.sizes, source.run)

@@ -49,10 +49,13 @@ def _run(main: Any, fixed: Sequence[Any], *arrays: Any) -> list[NDArray[Any]]:
         return [np.asarray(result) for result in main(*fixed, *arrays)]
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @cache
 def _cores() -> ThreadPoolExecutor:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(count, "tapwise-piece")
+    return ThreadPoolExecutor(core_count(), "tapwise-piece")
 
 
 def _in_pieces(run: Bound, pieces: int, *arrays: Any) -> list[NDArray[Any]]:

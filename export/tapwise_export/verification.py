@@ -133,7 +133,7 @@ class Verifier:
             widened = guards.admit(widened, probe.sizes, changed)
         return widened
 
-    def graph(self) -> tuple[Graph, Status, list[Probe]]:
+    def graph(self, shortcuts: bool = True) -> tuple[Graph, Status, list[Probe]]:
         """Verify the graph under XLA. Returns it with widened guards, and the probes that widened them."""
 
         def form(graph: Graph, probe: Probe) -> Arrays:
@@ -142,16 +142,17 @@ class Verifier:
             runner = Runner(graph, self.capture.roles, self.capture.weights, compiler)
             return runner.call(probe.inputs, probe.sizes)
 
-        plain = partial(form, self.capture.graph)
-        bold = self.matching("XLA", partial(form, replace(self.capture.graph, shortcuts=True)), self.required)
-        if shortcuts := len(bold) == len(self.required):
-            checks = [check for _, check in bold]
-        else:
-            checks = self.check("XLA", plain, self.required, partial(self._locate, platform="cpu"))
-        matches = self.matching("XLA", plain, self.excluded())
+        graph, bold = replace(self.capture.graph, shortcuts=True), []
+        if shortcuts:
+            bold = self.matching("XLA", partial(form, graph), self.required)
+        checks = [check for _, check in bold]
+        if len(bold) < len(self.required):
+            graph, locate = self.capture.graph, partial(self._locate, platform="cpu")
+            checks = self.check("XLA", partial(form, graph), self.required, locate)
+        matches = self.matching("XLA", partial(form, graph), self.excluded())
         admitted, checks = [probe for probe, _ in matches], checks + [check for _, check in matches]
-        graph = replace(self.capture.graph, guards=self.guards_admitting(admitted), shortcuts=shortcuts)
-        return graph, Status("verified", "" if shortcuts else _NO_SHORTCUTS, checks), admitted
+        status = Status("verified", _NO_SHORTCUTS if shortcuts and not graph.shortcuts else "", checks)
+        return replace(graph, guards=self.guards_admitting(admitted)), status, admitted
 
     def training(self, capture: Capture) -> Status:
         """Compare one call in training mode: its outputs, and the buffers that it leaves."""

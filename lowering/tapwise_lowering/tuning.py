@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+NAN_ASIDE = "nan_aside"
+"""Names a scope whose maxima and minima may drop a NaN, since it reaches the result another way."""
+
 
 class Candidate(NamedTuple):
     """One way to compute a kernel."""

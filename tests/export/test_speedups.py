@@ -22,6 +22,7 @@ from tapwise_export.runner import Runner
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.passes.equations import multiply_adds
+from tapwise_server.training import publishing
 from tests.support import assert_matches, in_torch, noise
 
 SHAPE = (64, 32, 32)
@@ -142,6 +143,19 @@ def test_a_model_that_cannot_bear_winograd_does_not_get_it(tmp_path):
     assert "the first one failed" in report.recompiled_because
     assert "winograd" not in report.convolutions[0]["strategy"]
     assert builder.build(forward(bundle), {}).cached
+
+
+def test_a_trained_version_that_cannot_bear_winograd_gives_it_up(tmp_path):
+    parent = tapwise.export(Cancelling().eval(), (loud(1e7),), tmp_path / "parent", formats=[], tolerance=1e9)
+    parent.manifest = replace(parent.manifest, tolerance_override=None)
+    (tmp_path / "trained").mkdir()
+    publishing.write(parent, parent.weights, None, tmp_path / "trained")
+    assert (parent.graph.shortcuts, tapwise.load(tmp_path / "trained").graph.shortcuts) == (True, False)
+
+
+def test_shortcuts_can_be_declined(tmp_path):
+    bundle = tapwise.export(Cancelling().eval(), (loud(1),), tmp_path / "plain", formats=[], shortcuts=False)
+    assert (bundle.graph.shortcuts, bundle.manifest.formats["xla"].reason) == (False, "")
 
 
 def test_tuning_keeps_the_quickest_with_the_executable(head, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """The ATen rules outside the resize and pad family: one row each, forward and backward against PyTorch."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -7,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tapwise_export.comparison import relative_error
 from tapwise_export.runner import Runner
 from tapwise_export.sources.pytorch.source import from_model
 from tapwise_lowering.dtypes import full_width, is_float
 from tapwise_lowering.interpreter import interpret
-from tests.support import Call, Call2, Many, assert_matches, in_torch, noise
+from tests.support import Call, Call2, Many, assert_matches, in_torch, noise, torch_grads
 
 aten = torch.ops.aten
 INDEX = [2, 0, 1, 2]
@@ -169,6 +172,66 @@ def test_an_index_out_of_range_gives_nan():
     read, *written = Runner(capture.graph, {}, {}).run({"x": noise(3), "y": np.int64([0, 3])}).values()
     assert np.isnan(read).tolist() == [False, True]
     assert np.isnan(written).all()
+
+
+def test_index_select_does_not_count_from_the_end():
+    capture = from_model(
+        Call2(lambda x, y: x.index_select(1, y)), (noise(2, 3), np.int64([0, 1])), None, None
+    ).capture()
+    (read,) = Runner(capture.graph, {}, {}).run({"x": noise(2, 3), "y": np.int64([2, -1])}).values()
+    assert np.isnan(read).tolist() == [[False, True]] * 2
+
+
+def served(function, x):
+    capture = from_model(Call(function), (x,), None, None).capture()
+    return Runner(replace(capture.graph, shortcuts=True), capture.roles, capture.weights)
+
+
+def extremes(x):
+    return (
+        x.amax((2, 3)),
+        x.amin(1),
+        x.max(),
+        x.clamp(0, 6).sum(3),
+        torch.maximum(x.sum(2), x[:, :, 0]),
+        torch.linalg.vector_norm(x, float("inf"), 3),
+        x.softmax(3),
+        x.logsumexp(3),
+        x.log_softmax(1),
+        torch.nn.functional.scaled_dot_product_attention(x, x, x),
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [extremes, lambda x: (torch.cond(x[0, 0, 0, 0] < 9, lambda x: x.amax(3), lambda x: x.amin(3), (x,)),)],
+)
+def test_large_maxima_and_minima_keep_a_nan(function):
+    runner, x = served(function, noise(2, 8, 64, 64)), noise(2, 8, 64, 64)
+    x[0, 1, 2, 3] = x[1, 7, 63, 0] = np.nan
+    for actual, expected in zip(runner.run({"x": x}).values(), function(torch.tensor(x)), strict=True):
+        assert relative_error(actual, expected.numpy()) <= 1e-5
+
+
+def test_a_computed_number_beside_a_broadcast():
+    def function(x):
+        ramp = torch.arange(16.0).reshape(4, 4) * x.mean()
+        return torch.cat([ramp.T + x, torch.ones_like(x) * x.std(), (x * x[0, 0]).mean() * ramp @ x], 1)
+
+    runner, x, g = served(function, noise(4, 4)), noise(4, 4), noise(4, 12)
+    assert_matches(runner.run({"x": x})["output"], in_torch(function, x))
+    assert_matches(runner.backward({"x": x}, {"output": g})["x"], torch_grads(function, [x], g)[0])
+
+
+@pytest.mark.parametrize("options", [{"stride": 2, "dilation": 3, "output_padding": 2}, {"stride": 3}])
+def test_odd_transposed_convolutions(options):
+    def function(x):
+        return torch.nn.functional.conv_transpose1d(x, torch.tensor([[[1.0, 2], [3, 4]]]), **options)
+
+    assert_matches(
+        served(function, noise(2, 1, 5)).run({"x": noise(2, 1, 5)})["output"],
+        in_torch(function, noise(2, 1, 5)),
+    )
 
 
 class Noisy(nn.Module):

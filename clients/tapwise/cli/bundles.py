@@ -46,6 +46,10 @@ def export(
     formats: Annotated[
         str, typer.Option(envvar="TAPWISE_FORMATS", help="Files for other runtimes.")
     ] = "onnx,stablehlo",
+    shortcuts: Annotated[
+        bool,
+        typer.Option(help="Allow faster convolutions that round differently, if they pass verification."),
+    ] = True,
     tolerance: Annotated[
         float | None,
         typer.Option(envvar="TAPWISE_TOLERANCE", help="Accept this error, not each dtype's own."),
@@ -70,7 +74,13 @@ def export(
     check_request(output, wanted, force, tolerance)
     library.check_options(source, engine, widen, weights is not None)
     with stages("Loading the model") as progress:
-        options = {"formats": wanted, "force": force, "tolerance": tolerance, "progress": progress}
+        options = {
+            "formats": wanted,
+            "force": force,
+            "tolerance": tolerance,
+            "shortcuts": shortcuts,
+            "progress": progress,
+        }
         if library.is_onnx_file(source):
             bundle = _from_onnx(
                 source, output, declared, sample, steps, engine=engine, widen=widen, **options

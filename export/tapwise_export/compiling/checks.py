@@ -86,9 +86,11 @@ def _reference(bundle: Bundle, program: Program, sizes: Mapping[str, int]) -> Re
         return Reference(inputs, bundle.sample_outputs, f"{bundle.manifest.sample_source} on the sample")
     if ONNX not in bundle.manifest.files or bundle.manifest.formats["onnx"].state != "verified":
         return Reference(inputs, None, "only the sample's shape has a reference, with no verified ONNX file")
+    from tapwise_export.onnx_file.runner import check_files
     from tapwise_export.onnx_file.runtime import Session
 
     try:
+        check_files(bundle.path, bundle.manifest.files)
         return Reference(inputs, Session(bundle.path / ONNX).run(inputs), "ONNX Runtime on the ONNX file")
     except Exception as error:  # ONNX Runtime's errors share no base
         return Reference(inputs, None, f"the ONNX file gives no reference: {summary(error, lines=1)}")

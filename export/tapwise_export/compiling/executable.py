@@ -10,8 +10,7 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from tapwise_export import staging
-from tapwise_export.compiler import built, options
+from tapwise_export import compiler, staging
 from tapwise_export.compiling import keys
 from tapwise_export.compiling.devices import Device
 from tapwise_export.compiling.footprint import (
@@ -26,7 +25,7 @@ from tapwise_export.compiling.targets import Target
 from tapwise_export.compiling.tuner import Tuner
 from tapwise_export.errors import BrokenExecutableError, CompileError, DoesNotFitError, summary
 from tapwise_export.program import Program
-from tapwise_export.runnable import Executable
+from tapwise_export.runnable import Executable, core_count
 from tapwise_lowering.dtypes import dtype_named, full_width
 from tapwise_lowering.signature import shape_at
 
@@ -61,19 +60,22 @@ def compile_program(
     )
     # Before compiling too, since a compiler can take hours over an absurd shape.
     ends = [*program.arguments, *(() if program.gradients else program.graph.outputs)]
-    _check_fit(sum(nbytes(spec, sizes) for spec in ends), device, what, remedy)
+    _check_fit(at_the_ends := sum(nbytes(spec, sizes) for spec in ends), device, what, remedy)
     with full_width():
         staged = staging.stage(program, sizes, target.platform, Tuner(device) if tune else None)
-        check_limit(largest_value(staged.written.jaxpr, program) * staged.pieces, device.limit, what)
-        compiled = built(
+        check_limit(largest_value(staged.written.jaxpr, program), device.limit, what)
+        compiled = compiler.built(
             staged, device.handle, lambda traced, once: compile_traced(traced, device, what, remedy, once)
         )
         seconds = time.perf_counter() - started
         strategies, convolutions = staged.survey()
     prepared = sum(value.size * value.dtype.itemsize for value in staged.split.prepare.out_avals)
-    if (peak := peak_memory(compiled.main)) is not None:  # as if every piece ran at once
-        peak += max(peak - prepared - weight_bytes(program), 0) * (staged.pieces - 1)
-        check_limit(beside_weights(peak - prepared, program), device.limit, what)
+    if (peak := peak_memory(compiled.main)) is not None and staged.pieces > 1:
+        # One piece on each core, beside the whole batch's inputs and outputs.
+        one_piece = max(peak - prepared - weight_bytes(program), 0)
+        peak = prepared + at_the_ends + one_piece * min(staged.pieces, core_count())
+        _check_fit(peak, device, what, remedy)
+    check_limit(beside_weights(peak, program) - prepared, device.limit, what)
     parts = {name: _serialized(getattr(compiled, name)) for name in _PARTS}
     payload, flops = (
         pickle.dumps(vars(compiled) | parts),
@@ -97,6 +99,7 @@ def compile_program(
         verdict=Verdict(ran=False, checked=False, note=f"no {target.name} device was at hand"),
         convolutions=[asdict(choice) for choice in convolutions],
         pieces=staged.pieces,
+        prepared_bytes=prepared,
         tuned=tune,
     )
 
@@ -108,7 +111,7 @@ def _serialized(compiled: Any) -> Any:
 def compile_traced(traced: Any, device: Device, what: str, remedy: str = "", one_run: bool = False) -> Any:
     """Call it inside `full_width()`. `what` names it in an error, and `remedy` is for one too large."""
     try:
-        compiled = traced.lower().compile(options(device.target.platform, one_run))
+        compiled = compiler.compiled(traced, device.target.platform, one_run)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise _does_not_fit(device, what, summary(error, lines=1), remedy) from None

@@ -41,6 +41,8 @@ class Report:
     convolutions: list[dict[str, Any]] = field(default_factory=list)
     pieces: int = 1
     """Parts of the batch that run side by side. The strategies' shapes are those of one."""
+    prepared_bytes: int = 0
+    """Of the peak, what is made of the weights at load. Executables of one model share it."""
     tuned: bool = False
     """Whether the strategies were timed on the device."""
 

@@ -67,7 +67,7 @@ def _compiled(candidate: Candidate, operands: Sequence[Array], device: Device) -
     split, platform = hoisting.split(closed, ["filter"] * len(rest)), device.target.platform
 
     def built(part: Any, one_run: bool) -> Any:
-        return staging.traced(part, device.handle).lower().compile(compiler.options(platform, one_run))
+        return compiler.compiled(staging.traced(part, device.handle), platform, one_run)
 
     prepared = built(split.prepare, True)(*rest) if split.names else []
     return partial(built(split.main, False), *prepared, *rest, first)

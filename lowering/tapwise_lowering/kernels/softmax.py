@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from tapwise_lowering.tuning import NAN_ASIDE
 
 
 def _less_the_top(x: Array, top: Array) -> Array:
@@ -15,25 +18,27 @@ def _less_the_top(x: Array, top: Array) -> Array:
     return jnp.where(x > top, top, x) - top
 
 
-def _top(x: Array, axis: Any) -> Array:
-    return lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
+def top_of(x: Array, axis: Any) -> Array:
+    """What to subtract before an exponential."""
+    with jax.named_scope(NAN_ASIDE):
+        return lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
 
 
 def log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
-    top = _top(x, axis)
+    top = top_of(x, axis)
     shifted = jnp.where(jnp.isfinite(top), _less_the_top(x, top), x)
     y = jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)) + jnp.where(jnp.isfinite(top), top, 0)
     return y if keepdims else y.squeeze(axis)
 
 
 def softmax(x: Array, axis: int | None = -1) -> Array:
-    terms = jnp.exp(_less_the_top(x, _top(x, axis)))
+    terms = jnp.exp(_less_the_top(x, top_of(x, axis)))
     return terms / terms.sum(axis, keepdims=True)
 
 
 def log_softmax(x: Array, axis: int | None = -1) -> Array:
     """The largest term's 1 is kept out of the sum, where it would swallow all that is below 1e-7."""
-    shifted = _less_the_top(x, _top(x, axis))
+    shifted = _less_the_top(x, top_of(x, axis))
     top = shifted == 0
     rest = jnp.where(top, jnp.expm1(shifted), jnp.exp(shifted)).sum(axis, keepdims=True)
     return shifted - jnp.log1p(rest + (top.sum(axis, x.dtype, keepdims=True) - 1))

@@ -78,7 +78,7 @@ def _rule(*primitives: str) -> Callable[[Rule], Rule]:
 
 
 def _leader(views: Sequence[View]) -> View:
-    return max(views, key=lambda view: (math.prod(view.shape) * bool(view.say), view.say, len(view.order)))
+    return max(views, key=lambda view: (len(view.order), math.prod(view.shape) * bool(view.say), view.say))
 
 
 def _reordered(values: Sequence[Any], order: Order) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.convolution.primitive import convolution_p
-from tapwise_lowering.passes import layout
+from tapwise_lowering.passes import extremes, layout
 from tapwise_lowering.passes.equations import needed, variables
 from tapwise_lowering.passes.layout import COMPUTED, GIVEN, View
 from tapwise_lowering.passes.storing import Storing
@@ -82,7 +82,9 @@ class Rewriter:
         primitive, params = equation.primitive, equation.params
         if primitive.name in _CALLS:
             return self._run(params[_CALLS[primitive.name]], views, scopes)
-        bind = partial(self._bind, equation)
+        bind: Callable[..., Any] = partial(self._bind, equation)
+        if self._on_cpu and primitive.name in extremes.GUARDED and extremes.at_risk(equation, scopes):
+            bind = partial(extremes.keeping_nan, bind)
         if self._on_cpu and primitive.name in layout.RULES:
             rule = partial(layout.RULES[primitive.name], bind, **params)
             if primitive.name in layout.ELEMENTWISE:

@@ -18,7 +18,6 @@ from tapwise_export import probes, rows
 from tapwise_export.compiling.footprint import check_limit, nbytes
 from tapwise_export.errors import DoesNotFitError, TooLargeError
 from tapwise_export.program import GRAD, Gradients, Program
-from tapwise_export.runnable import Prepared
 from tapwise_export.storage import Arrays
 from tapwise_lowering import guards, signature
 from tapwise_lowering.dtypes import full_width
@@ -98,7 +97,7 @@ class Model:
             self._weights = jax.device_put(bundle.weights, compiler.services.device.handle)
         if compiler.services.target.platform == "cpu":  # views, so that there is one copy
             bundle.weights = {name: np.asarray(array) for name, array in self._weights.items()}
-        self._prepared: Prepared = WeakValueDictionary()
+        self._prepared: WeakValueDictionary[str, jax.Array] = WeakValueDictionary()
         self._lock = threading.Lock()
         self._loaded: dict[Key, Loaded] = {}
         self._pending: dict[Key, Pending] = {}
@@ -108,9 +107,8 @@ class Model:
     @property
     def size_bytes(self) -> int:
         executables = sum(loaded.size_bytes for loaded in list(self._loaded.values()))
-        return executables + sum(
-            int(array.nbytes) for array in (*self._weights.values(), *self._prepared.values())
-        )
+        prepared = [array for ref in self._prepared.valuerefs() if (array := ref()) is not None]
+        return executables + sum(int(array.nbytes) for array in (*self._weights.values(), *prepared))
 
     def bind(self, shapes: Mapping[str, Sequence[int]]) -> tuple[Key, dict[str, int]]:
         """The forward pass for shapes that pass the guards and the limit on memory, and their sizes."""

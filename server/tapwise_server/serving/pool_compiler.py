@@ -54,7 +54,7 @@ class PoolCompiler:
         if report := self.services.executables.find(key):
             self.tally.in_pool.inc()
         report = report or self._order(key, need, {})
-        needed = beside_weights(report.peak_memory_bytes, need.program)
+        needed = beside_weights(report.peak_memory_bytes, need.program) - report.prepared_bytes
         check_limit(needed, need.limit, f"{self.version} at {report.shapes}")
         try:
             return self._load(report, need), report

@@ -10,6 +10,7 @@ from jax import Array
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.taps.arrays import held
+from tapwise_lowering.tuning import NAN_ASIDE
 from tapwise_server.training.recipe import Optimizer, Recipe
 
 _CLIP_EPS = 1e-6
@@ -44,6 +45,7 @@ def _squares(gradient: Array) -> Array:
     return held(jnp.square(gradient).sum(range(1, gradient.ndim))).sum()
 
 
+@jax.named_scope(NAN_ASIDE)  # a NaN shows in the norm, which ends the job
 def clipped(gradients: Any, recipe: Recipe) -> tuple[Any, Array]:
     """Also the norm before clipping."""
     norm = jnp.sqrt(sum(map(_squares, jax.tree.leaves(gradients))))

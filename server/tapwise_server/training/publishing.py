@@ -13,12 +13,13 @@ from tapwise_export.bundle import Bundle
 from tapwise_export.comparison import compare
 from tapwise_export.compiling.hardware import version_of
 from tapwise_export.errors import VerificationError
-from tapwise_export.manifest import ONNX, SAMPLE, WEIGHTS, Status
+from tapwise_export.manifest import GRAPH, ONNX, SAMPLE, WEIGHTS, Status
 from tapwise_export.onnx_file.runner import check_files
 from tapwise_export.onnx_file.runtime import Session
 from tapwise_export.onnx_file.weights import write_with_weights
 from tapwise_export.runner import Runner
 from tapwise_export.storage import Arrays
+from tapwise_lowering.graph import Graph
 from tapwise_server.training.loop import DivergedError
 
 
@@ -30,7 +31,7 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(parent.path / name, folder / name)
     storage.write_tensors(folder / WEIGHTS, weights)
-    outputs = Runner(parent.graph, manifest.weights, weights).call(inputs, parent.sample_sizes)
+    outputs = _outputs(parent, weights, folder)
     for name, before in parent.sample_outputs.items():
         if np.isfinite(before).all() and not np.isfinite(outputs[name]).all():
             raise DivergedError(f"the trained model's {name!r} is NaN or infinite, so it is not published")
@@ -70,6 +71,22 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
     )
     storage.write_json(folder / MANIFEST, changed.to_json())
     return formats["xla"]
+
+
+def _outputs(parent: Bundle, weights: Arrays, folder: Path) -> Arrays:
+    """On the sample. If the new weights cannot bear the parent's shortcuts, the graph gives them up."""
+
+    def run(graph: Graph) -> Arrays:
+        return Runner(graph, parent.manifest.weights, weights).call(parent.sample_inputs, parent.sample_sizes)
+
+    outputs, plain = run(parent.graph), replace(parent.graph, shortcuts=False)
+    if parent.graph.shortcuts:
+        try:
+            compare("XLA", outputs, plainly := run(plain), {}, parent.manifest.tolerance_override)
+        except VerificationError:
+            storage.write_json(folder / GRAPH, plain.to_json())
+            return plainly
+    return outputs
 
 
 def _inherited(status: Status) -> Status:

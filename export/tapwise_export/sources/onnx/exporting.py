@@ -37,6 +37,7 @@ def export_onnx(
     formats: Sequence[str] = pipeline.FORMATS,
     force: bool = False,
     tolerance: float | None = None,
+    shortcuts: bool = True,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Bundle:
     """Export the ONNX file `file` to the folder `path`. A fault of the file is a `TapwiseError`.
@@ -90,6 +91,7 @@ def export_onnx(
             source,
             path,
             formats=formats,
+            shortcuts=shortcuts,
             write_onnx=source.write_onnx,
             check_backward=slopes.check_backward,
             fixed_inputs=source.fixed,

@@ -11,7 +11,7 @@ from jax import Array
 
 from tapwise_lowering.rules.aten.convolution import convolution
 from tapwise_lowering.rules.aten.indexing import scatter_add
-from tapwise_lowering.rules.aten.pooling import _avg_pool
+from tapwise_lowering.rules.aten.pooling import avg_pool
 from tapwise_lowering.rules.registry import aten
 
 
@@ -23,7 +23,7 @@ def convolution_backward(grad: Array, x: Array, weight: Array, _: Any, *rest: An
 
 
 def _avg_pool_backward(rank: int, grad: Array, x: Array, *geometry: Any) -> Array:
-    result: Array = jax.vjp(lambda x: _avg_pool(rank, x, *geometry), x)[1](grad)[0]
+    result: Array = jax.vjp(lambda x: avg_pool(rank, x, *geometry), x)[1](grad)[0]
     return result
 
 

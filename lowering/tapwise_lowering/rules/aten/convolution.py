@@ -45,21 +45,18 @@ def convolution(
     )
     pads = tuple((amount, amount) for amount in padding)
 
-    def for_cpu(x: Array, weight: Array) -> Array:
-        window, sizes, widths = weight.shape[2:], x.shape[2:], (weight.shape[1] * groups, weight.shape[0])
-        if transposed:  # the input's gradient of the convolution that goes the other way
-            axes = zip(sizes, stride, padding, dilation, window, extra, strict=True)
-            sizes = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + more for n, s, p, d, k, more in axes)
-        layer = Layer(x.shape[0], sizes, *widths, window, stride, pads, dilation, groups)
-        y = convolve(jnp.moveaxis(x, 1, -1), weight, layer, Role.INPUT if transposed else Role.OUTPUT)
-        return jnp.moveaxis(y, -1, 1)
-
     def product(x: Array, weight: Array, precision: lax.Precision) -> Array:
         on_cpu = tuning.platform() == "cpu"
-        # An output padding of a whole stride has no convolution that goes the other way.
-        reversible = not transposed or all(more < step for more, step in zip(extra, stride, strict=True))
-        if on_cpu and x.dtype == FLOAT32 and x.size and weight.size and reversible:
-            return for_cpu(x, weight)
+        if on_cpu and x.dtype == FLOAT32 and x.size and weight.size:
+            window, sizes, widths = weight.shape[2:], x.shape[2:], (weight.shape[1] * groups, weight.shape[0])
+            if transposed:  # the input's gradient of the convolution that goes the other way
+                axes = zip(sizes, stride, padding, dilation, window, extra, strict=True)
+                sizes = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + more for n, s, p, d, k, more in axes)
+            layer = Layer(x.shape[0], sizes, *widths, window, stride, pads, dilation, groups)
+            # With an output padding of a whole stride, none goes the other way.
+            if min(*sizes, *layer.counts) > 0 and (not transposed or layer.counts == x.shape[2:]):
+                y = convolve(jnp.moveaxis(x, 1, -1), weight, layer, Role.INPUT if transposed else Role.OUTPUT)
+                return jnp.moveaxis(y, -1, 1)
         plain = (groups, transposed, max(padding), max(dilation)) == (1, False, 0, 1)
         if plain and stride == weight.shape[2:] and math.prod(stride) >= _PATCH_FROM:
             return by_patches(x, weight, precision)

@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.dtypes import accumulator
 from tapwise_lowering.errors import UnsupportedError
+from tapwise_lowering.kernels.softmax import top_of
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.aten.elementwise import cast
 from tapwise_lowering.rules.registry import aten
@@ -87,7 +87,7 @@ def attention(
         scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
     elif mask is not None:
         scores += jnp.where(mask, 0, -jnp.inf).astype(work) if mask.dtype.kind == "b" else mask
-    top = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-np.inf))
+    top = top_of(scores, -1)
     blind = jnp.isneginf(top)  # PyTorch gives such a row zeros, not NaN
     terms = jnp.exp(scores - jnp.where(blind, 0, top))
     sums = jnp.where(blind, 1, terms.sum(-1, keepdims=True))

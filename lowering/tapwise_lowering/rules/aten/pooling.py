@@ -85,7 +85,7 @@ def _max_pool(
     return best, jnp.broadcast_to(index, best.shape)
 
 
-def _avg_pool(
+def avg_pool(
     rank: int,
     x: Array,
     kernel: Ints,
@@ -111,4 +111,4 @@ def _avg_pool(
 
 for _rank in (2, 3):
     aten(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
-    aten(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))
+    aten(f"avg_pool{_rank}d")(partial(avg_pool, _rank))

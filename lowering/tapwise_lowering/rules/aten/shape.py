@@ -115,7 +115,8 @@ def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int = 0) -> list[Arra
 
 @aten("index_select")
 def index_select(x: Array, dim: int, index: Array) -> Array:
-    rows = jnp.take(jnp.atleast_1d(x), index.reshape(-1), dim, mode="fill")
+    place = (*[slice(None)] * (dim % max(x.ndim, 1)), index.reshape(-1))
+    rows = jnp.atleast_1d(x).at[place].get(mode="fill", wrap_negative_indices=False)
     return rows if x.ndim else rows.reshape(())
 
 

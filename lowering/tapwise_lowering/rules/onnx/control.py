@@ -11,6 +11,7 @@ from jax import Array, lax
 from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.rules.onnx.known import INT64, Tensor, is_known, known, listed, of_sizes, single, traced
 from tapwise_lowering.rules.onnx.registry import DEPENDS_ON_DATA, onnx
+from tapwise_lowering.tuning import tuned_for
 
 Values = tuple[Any, ...]
 Body = Callable[..., Values]
@@ -145,4 +146,5 @@ def scan_of_batches(
         "num_scan_inputs": num_scan_inputs,
         "scan_input_directions": directions,
     }
-    return jax.vmap(lambda *rows: scan(*rows, **how))(*inputs)
+    with tuned_for(None):  # only plain ops can be mapped
+        return jax.vmap(lambda *rows: scan(*rows, **how))(*inputs)
