@@ -23,6 +23,8 @@ CPU_OPTIONS: Options = {
     "xla_cpu_prefer_vector_width": 512,
 }
 REDUCTION_OPTIONS: Options = {_YNNPACK: f"{CPU_OPTIONS[_YNNPACK]},LIBRARY_FUSION_TYPE_REDUCE"}
+PIECE_OPTIONS: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""On one core, finishing one chain of ops before the next keeps it in the cache."""
 ONE_RUN_OPTIONS: Options = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
@@ -54,32 +56,39 @@ class LocalCompiler:
             return built(
                 staging.stage(program, sizes, "cpu", self._pick, self._one_run),
                 self.device,
-                lambda traced, once: compiled(traced, "cpu", once or self._one_run),
+                lambda traced, one_run, in_pieces: compiled(
+                    traced, "cpu", one_run or self._one_run, in_pieces
+                ),
             )
 
 
-def built(staged: staging.Staged, device: Any, compile_traced: Callable[[Any, bool], Any]) -> Executable:
-    """`compile_traced` is also told whether its part runs only once."""
+def built(
+    staged: staging.Staged, device: Any, compile_traced: Callable[[Any, bool, bool], Any]
+) -> Executable:
+    """`compile_traced` is also told whether its part runs only once, and whether in pieces."""
     prepare, main, names = staged.split
     return Executable(
-        compile_traced(staging.traced(main, device), False),
-        compile_traced(staging.traced(prepare, device), True) if names else None,
+        compile_traced(staging.traced(main, device), False, staged.pieces > 1),
+        compile_traced(staging.traced(prepare, device), True, False) if names else None,
         names,
         len(staged.program.weight_names),
         staged.pieces,
     )
 
 
-def compiled(traced: Any, platform: str, one_run: bool = False) -> Any:
+def compiled(traced: Any, platform: str, one_run: bool = False, in_pieces: bool = False) -> Any:
     """What `jit(...).trace` gives, with the platform's options."""
-    options = cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr)) if platform == "cpu" else None
+    options = (
+        cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr), in_pieces) if platform == "cpu" else None
+    )
     return traced.lower().compile(options)
 
 
 @cache
-def cpu_options(one_run: bool = False, reductions: bool = False) -> Options:
+def cpu_options(one_run: bool = False, reductions: bool = False, in_pieces: bool = False) -> Options:
     """Those of the options that this XLA has."""
     wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {}) | (REDUCTION_OPTIONS if reductions else {})
+    wanted |= PIECE_OPTIONS if in_pieces else {}
     return (
         wanted if _are_known(wanted) else {n: value for n, value in wanted.items() if _are_known({n: value})}
     )

@@ -62,8 +62,8 @@ def run(candidates, role, given):
         return [np.asarray(y) for y in compiled(*(given[each] for each in OPERANDS[role]))]
 
 
-def ranked(layer, role):
-    return Chooser(winograd=True, prepared=False).ranked(layer, role)
+def ranked(layer, role, prepared=True):
+    return Chooser(winograd=True, prepared=prepared).ranked(layer, role)
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
@@ -81,7 +81,11 @@ def test_winograd_by_strips(monkeypatch, batch, height, strips):
     assert winograd._Strips.of(wide, 4, 0).count == strips
     given = operands(wide)
     for role, expected in in_torch(wide, given).items():
-        (actual,) = run([each for each in ranked(wide, role) if each.name == "winograd 4"], role, given)
+        (actual,) = run(
+            [each for each in ranked(wide, role, prepared=batch == 6) if each.name == "winograd 4"],
+            role,
+            given,
+        )
         assert_matches(actual, expected, 1e-5)
 
 

@@ -65,7 +65,7 @@ def compile_program(
         staged = staging.stage(program, sizes, target.platform, Tuner(device) if tune else None)
         check_limit(largest_value(staged.written.jaxpr, program), device.limit, what)
         compiled = compiler.built(
-            staged, device.handle, lambda traced, once: compile_traced(traced, device, what, remedy, once)
+            staged, device.handle, lambda traced, *how: compile_traced(traced, device, what, remedy, *how)
         )
         seconds = time.perf_counter() - started
         strategies, convolutions = staged.survey()
@@ -108,10 +108,12 @@ def _serialized(compiled: Any) -> Any:
     return compiled and serialize_executable.serialize(compiled)
 
 
-def compile_traced(traced: Any, device: Device, what: str, remedy: str = "", one_run: bool = False) -> Any:
+def compile_traced(
+    traced: Any, device: Device, what: str, remedy: str = "", one_run: bool = False, in_pieces: bool = False
+) -> Any:
     """Call it inside `full_width()`. `what` names it in an error, and `remedy` is for one too large."""
     try:
-        compiled = compiler.compiled(traced, device.target.platform, one_run)
+        compiled = compiler.compiled(traced, device.target.platform, one_run, in_pieces)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise _does_not_fit(device, what, summary(error, lines=1), remedy) from None

@@ -31,7 +31,7 @@ NARROW = 4
 WIDE = 16
 """Channels on both sides, from which Winograd's transforms can repay themselves."""
 OWN_STRIP, SHARED_STRIP = 700_000, 4_000_000
-"""Winograd's values in one strip. XLA splits only a large product between cores."""
+"""Winograd's strips, for one core's cache and for several cores. XLA splits only a large product."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Chooser:
     prepared: bool
     """Whether work on the filter alone is done once, and not in every call as in training."""
     in_pieces: bool = False
-    """Whether each core has rows of its own. It then does best with strips that fit its own cache."""
+    """Whether each core has rows of its own."""
 
     def ranked(self, layer: Layer, role: Role) -> list[Candidate]:
         """The cheapest first."""
@@ -67,14 +67,13 @@ class Chooser:
             yield _by_output_windows(layer, role)
         wide = min(layer.channels, layer.outputs) >= WIDE
         if self.winograd and layer.window == (3, 3) and layer.unit_steps and wide:
-            strip = OWN_STRIP if self.in_pieces else SHARED_STRIP // (2 if role == Role.FILTER else 1)
+            strip = OWN_STRIP if self.in_pieces else SHARED_STRIP
             for tile in winograd.POINTS:
                 yield candidate(
                     f"winograd {tile}",
                     self._winograd_cost(layer, role, tile),
                     winograd.apply,
-                    tile=tile,
-                    strip=strip,
+                    plan=winograd.Plan(tile, strip, self.prepared and not self.in_pieces),
                 )
         if layer.rank == 3 or (layer.rank == 2 and layer.channels <= NARROW):
             for block in (1, 2, 4, 8):

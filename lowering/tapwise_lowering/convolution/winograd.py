@@ -2,9 +2,10 @@
 
 Input and filter are evaluated at a few points, multiplied there, and interpolated back (Lavin and Gray,
 2016). The values at the points take 2.25 times the input's memory or more, so they are kept in the cache:
-a large input goes by strips, and each row of points has a lane of its own from the input to the sums.
+a large input goes by strips, and rows of points go in lanes of their own from the input to the sums.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -22,6 +23,22 @@ POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 """For each tile size, besides infinity. A tile of 6 rounds five times as much, and is no faster."""
 
 Matrix = NDArray[np.float32]
+
+
+Points = list[int]
+
+
+class Plan(NamedTuple):
+    tile: int
+    strip: int
+    """About how many values at the points one strip has. Half as many for a filter's gradient."""
+    side_by_side: bool
+    """Whether the output's lanes are fewer, and free to run on different cores. That takes more memory."""
+
+    @property
+    def lanes(self) -> list[Points]:
+        rows = 2 if self.side_by_side else 1
+        return [[*range(at, at + rows)] for at in range(0, self.tile + 2, rows)]
 
 
 class Transforms(NamedTuple):
@@ -58,10 +75,22 @@ def _mixed(x: Array, matrix: Matrix, tile: int, axis: int) -> Array:
     return held(total(part[None] * column for part, column in zip(parts, columns, strict=True)))
 
 
-def _lanes(x: Array, matrix: Matrix, tile: int) -> list[Array]:
-    """[batch, height, width, channels] → [points across, tiles, channels] for each point down."""
-    rows = (_mixed(x, row[None], tile, 1) for row in matrix)
-    return [_mixed(row, matrix, tile, 3).reshape(len(matrix), -1, x.shape[-1]) for row in rows]
+class _Lane(NamedTuple):
+    down: Array
+    values: Array
+    """[points across × points down, tiles, channels]."""
+
+
+def _lane(x: Array, points: Points, tile: int) -> _Lane:
+    matrix = transforms(tile).input
+    down = _mixed(x, matrix[points], tile, 1)
+    return _Lane(down, _mixed(down, matrix, tile, 3).reshape(len(matrix) * len(points), -1, x.shape[-1]))
+
+
+def _after(arrays: Sequence[Array]) -> Array:
+    """Zero, but XLA must keep the arrays until then. If lanes shared memory, each would wait for the last."""
+    firsts = total(array[(0,) * array.ndim] for array in arrays)
+    return jnp.where(held(jnp.array(False)), firsts, 0)
 
 
 def _interpolated(values: Array | list[Array], tile: int) -> Array:
@@ -69,41 +98,44 @@ def _interpolated(values: Array | list[Array], tile: int) -> Array:
     return held(total(part * row[:, None] for part, row in zip(values, transforms(tile).output, strict=True)))
 
 
-def _output(layer: Layer, x: Array, weight: Array, filters: list[Array], tile: int) -> Array:
+def _output(layer: Layer, x: Array, weight: Array, filters: list[Array], plan: Plan) -> Array:
     """A NaN or an inf would spread over its tile, so a strip that has one takes XLA's own convolution.
 
     Each point's value takes in its whole tile, if only times zero, so one sum of each tile shows it.
     """
-    lanes = zip(_lanes(x, transforms(tile).input, tile), filters, strict=True)
-    rows = [_interpolated(held(jnp.matmul(*lane, precision="highest"))[:, :, None], tile) for lane in lanes]
-    width = layer.counts[1] * layer.outputs
-    y: Array = lax.cond(
-        jnp.isfinite(rows[0][:, 0, 0]).all(),
-        lambda: _interpolated([row.reshape(-1, 1, width) for row in rows], tile).reshape(
-            layer.shape(Role.OUTPUT)
-        ),
-        lambda: direct.apply(layer, Role.OUTPUT, x, weight),
-    )
+    lanes, made, tile = [], [], plan.tile
+    for points, own in zip(plan.lanes, filters, strict=True):
+        products = held(jnp.matmul((lane := _lane(x, points, tile)).values, own, precision="highest"))
+        lanes.append(_interpolated(products.reshape(tile + 2, -1, 1, layer.outputs), tile))
+        made += [*lane, products, lanes[-1]]
+
+    def joined() -> Array:
+        shape = len(plan.lanes[0]), -1, 1, layer.counts[1] * layer.outputs
+        rows = [row for lane in lanes for row in lane.reshape(shape)]
+        return _interpolated(rows, tile).reshape(layer.shape(Role.OUTPUT))
+
+    finite = jnp.isfinite(
+        lanes[0][: products.shape[1], 0, 0] + (_after(made) if plan.side_by_side else 0)
+    ).all()
+    y: Array = lax.cond(finite, joined, lambda: direct.apply(layer, Role.OUTPUT, x, weight))
     return y
 
 
-def _filter_sums(x: Array, g: Array, tile: int) -> list[Array]:
-    """[points across, outputs, channels] for each point down.
+def _filter_sums(x: Array, g: Array, plan: Plan) -> list[Array]:
+    """[points, outputs, channels] for each lane.
 
     The sum is over the tiles, which a fast product needs last. They are moved there while `g` is small.
     """
-    matrices, (batch, height, width, outputs) = transforms(tile), g.shape
+    tile, matrix, (batch, height, width, outputs) = plan.tile, transforms(plan.tile).output, g.shape
     split = g.reshape(batch * height // tile, tile, width // tile, tile, outputs).transpose(1, 3, 4, 0, 2)
     turned = held(split.reshape(tile, tile, outputs, -1))
 
-    def lane(row: Matrix, values: Array) -> Array:
-        down = held(total(part * weight for part, weight in zip(turned, row, strict=True) if weight))
-        both = total(
-            part * column[:, None, None] for part, column in zip(down, matrices.output.T, strict=True)
-        )
-        return held(jnp.matmul(held(both), values, precision="highest"))
+    def sums(points: Points) -> Array:
+        both = _mixed(_mixed(turned, matrix[points], tile, 0)[:, 0], matrix, tile, 1)
+        rows = both.reshape(len(matrix) * len(points), outputs, -1)
+        return held(jnp.matmul(rows, _lane(x, points, tile).values, precision="highest"))
 
-    return [*map(lane, matrices.output, _lanes(x, matrices.input, tile))]
+    return [*map(sums, plan.lanes)]
 
 
 @dataclass(frozen=True)
@@ -132,30 +164,28 @@ class _Strips:
         return held(lax.dynamic_slice(x, start, (self.pictures, self.height + margin, *x.shape[2:])))
 
 
-def apply(layer: Layer, role: Role, a: Array, b: Array, *, tile: int, strip: int) -> Array:
-    """For the output and the filter. `strip` is about how many values at the points are made at once."""
-    strips, at_points = _Strips.of(layer, tile, strip), transforms(tile).filter
+def apply(layer: Layer, role: Role, a: Array, b: Array, *, plan: Plan) -> Array:
+    """For the output and the filter. The input's gradient is the output of the mirrored layer."""
+    tile, strips = plan.tile, _Strips.of(layer, plan.tile, plan.strip // (2 if role == Role.FILTER else 1))
+    at_points = [transforms(tile).filter[points].swapaxes(0, 1).reshape(-1, 9) for points in plan.lanes]
     height, width = strips.each * strips.height, tiles(layer, tile)[1] * tile
     x, numbers = held(layer.padded(a, (height, width))), lax.iota(np.int32, strips.count)
     if role == Role.FILTER:
         g = held(pad_axis(pad_axis(b, 1, 0, height - b.shape[1]), 2, 0, width - b.shape[2]))
 
         def add(sums: list[Array], number: Array) -> tuple[list[Array], None]:
-            more = _filter_sums(strips.cut(x, number, 2), strips.cut(g, number, 0), tile)
+            more = _filter_sums(strips.cut(x, number, 2), strips.cut(g, number, 0), plan)
             return [*map(jnp.add, sums, more)], None
 
-        zeros = [jnp.zeros((tile + 2, layer.outputs, layer.channels), a.dtype)] * (tile + 2)
-        sums = _filter_sums(x, g, tile) if strips.count == 1 else lax.scan(add, zeros, numbers)[0]
-        gradient = jnp.einsum("dak,daoc->koc", at_points, jnp.stack(sums), precision="highest")
-        return jnp.moveaxis(gradient, 0, -1).reshape(layer.shape(role))
-    places = held(b.reshape(*b.shape[:2], 9).T.reshape(9, -1))
-    filters = [
-        jnp.matmul(lane, places, precision="highest").reshape(-1, layer.channels, layer.outputs)
-        for lane in at_points
-    ]
+        zeros = [jnp.zeros((len(lane), layer.outputs, layer.channels), a.dtype) for lane in at_points]
+        sums = _filter_sums(x, g, plan) if strips.count == 1 else lax.scan(add, zeros, numbers)[0]
+        flat = jnp.concatenate(sums).reshape(-1, layer.outputs * layer.channels)
+        return jnp.matmul(np.vstack(at_points).T, flat, precision="highest").T.reshape(layer.shape(role))
+    places, shape = held(b.reshape(*b.shape[:2], 9).T.reshape(9, -1)), (-1, layer.channels, layer.outputs)
+    filters = [jnp.matmul(lane, places, precision="highest").reshape(shape) for lane in at_points]
     part = replace(layer, batch=strips.pictures, sizes=(strips.height + 2, width + 2), padding=((0, 0),) * 2)
     if strips.count == 1:
-        y = _output(part, x, b, filters, tile)
+        y = _output(part, x, b, filters, plan)
     else:
-        y = lax.map(lambda number: _output(part, strips.cut(x, number, 2), b, filters, tile), numbers)
+        y = lax.map(lambda number: _output(part, strips.cut(x, number, 2), b, filters, plan), numbers)
     return y.reshape(layer.batch, height, width, -1)[:, : layer.counts[0], : layer.counts[1]]
