@@ -105,7 +105,7 @@ def test_a_batch_runs_in_pieces_that_share_the_prepared_weights(head, monkeypatc
     assert np.array_equal(np.isnan(y), np.isnan(expected))
     assert_matches(np.nan_to_num(y), np.nan_to_num(expected))
     prepared = dict(runner._prepared)
-    runner.run({"x": x[:2]})
+    runner.run({"x": noise(8, *SHAPE)})
     assert {name: id(value) for name, value in runner._prepared.items()} == {
         n: id(v) for n, v in prepared.items()
     }
