@@ -34,7 +34,12 @@ class Staged:
 
 
 def stage(
-    program: Program, sizes: Mapping[str, int], platform: str, pick: Pick | None = None, one_run: bool = False
+    program: Program,
+    sizes: Mapping[str, int],
+    platform: str,
+    pick: Pick | None = None,
+    one_run: bool = False,
+    plans: int = 1,
 ) -> Staged:
     """Call it inside `full_width()`. For `one_run`, nothing is done ahead and the batch stays whole."""
 
@@ -47,7 +52,8 @@ def stage(
         axis = str(program.graph.inputs[0].shape[0])
         if (rows := _rows_in_a_piece(program, sizes, axis, multiply_adds(written.jaxpr))) < sizes[axis]:
             written, pieces = written_at({**sizes, axis: rows}), sizes[axis] // rows
-    rewriter = Rewriter(platform, Chooser(program.graph.shortcuts, prepared=True, in_pieces=pieces > 1), pick)
+    chooser = Chooser(program.graph.shortcuts, prepared=True, in_pieces=pieces > 1)
+    rewriter = Rewriter(platform, chooser, pick, plans)
     rewritten = jax.make_jaxpr(lambda *arrays: rewriter.run(written, arrays))(*written.in_avals)
     split = hoisting.split(rewritten, [] if one_run else program.weight_names)
     return Staged(program, written, rewriter, split, pieces)

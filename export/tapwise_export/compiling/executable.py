@@ -22,7 +22,7 @@ from tapwise_export.compiling.footprint import (
 )
 from tapwise_export.compiling.report import Report, Verdict
 from tapwise_export.compiling.targets import Target
-from tapwise_export.compiling.tuner import Tuner
+from tapwise_export.compiling.tuner import MAX_CANDIDATES, Tuner
 from tapwise_export.errors import BrokenExecutableError, CompileError, DoesNotFitError, summary
 from tapwise_export.program import Program
 from tapwise_export.runnable import Executable, core_count
@@ -62,7 +62,8 @@ def compile_program(
     ends = [*program.arguments, *(() if program.gradients else program.graph.outputs)]
     _check_fit(at_the_ends := sum(nbytes(spec, sizes) for spec in ends), device, what, remedy)
     with full_width():
-        staged = staging.stage(program, sizes, target.platform, Tuner(device) if tune else None)
+        pick, plans = (Tuner(device), MAX_CANDIDATES) if tune else (None, 1)
+        staged = staging.stage(program, sizes, target.platform, pick, plans=plans)
         check_limit(largest_value(staged.written.jaxpr, program), device.limit, what)
         compiled = compiler.built(
             staged, device.handle, lambda traced, *how: compile_traced(traced, device, what, remedy, *how)
@@ -77,10 +78,8 @@ def compile_program(
         _check_fit(peak, device, what, remedy)
     check_limit(beside_weights(peak, program) - prepared, device.limit, what)
     parts = {name: _serialized(getattr(compiled, name)) for name in _PARTS}
-    payload, flops = (
-        pickle.dumps(vars(compiled) | parts),
-        _known((compiled.main.cost_analysis() or {}).get("flops")),
-    )
+    payload = pickle.dumps(vars(compiled) | parts)
+    flops = _known((compiled.main.cost_analysis() or {}).get("flops"))
     return payload, Report(
         key=keys.executable_key(program, sizes, target),
         sha256=hashlib.sha256(payload).hexdigest(),

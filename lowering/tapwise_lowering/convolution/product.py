@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from tapwise_lowering.convolution.layer import Layer, Role, in_role
-from tapwise_lowering.taps.arrays import held, take, total
+from tapwise_lowering.taps.arrays import along, held, take, total
 
 
 def _tiles(layer: Layer) -> bool:
@@ -40,8 +40,7 @@ def _overlapped(layer: Layer, windows: Array) -> Array:
         index = np.where(used, starts // step * layer.window[axis] + np.arange(layer.window[axis]), 0)
         order = np.argsort(~used, axis=1, kind="stable")[:, : max(used.sum(1).max(), 1)]
         taps = zip(*(np.take_along_axis(table, order, 1).T for table in (index, used)), strict=True)
-        behind = (1,) * (y.ndim - axis - 2)
-        y = total(jnp.where(on.reshape(-1, *behind), take(y, at, axis + 1), 0) for at, on in taps)
+        y = total(jnp.where(along(on, y, axis + 1), take(y, at, axis + 1), 0) for at, on in taps)
     return y
 
 

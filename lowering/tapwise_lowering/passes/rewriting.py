@@ -39,6 +39,8 @@ class Rewriter:
     chooser: Chooser
     pick: Pick | None = None
     """Without one, the cost rules decide."""
+    plans: int = 1
+    """How many of a resize's or pad's plans it is offered. Each is traced."""
     taken: dict[int, str] = field(default_factory=dict)
     """The id of each kernel's equation → its strategy."""
     _storing: Storing = field(default_factory=Storing)
@@ -101,9 +103,7 @@ class Rewriter:
         if primitive is convolution_p:
             candidates = self.chooser.ranked(**params)
         elif primitive is taps_p:
-            candidates = lower.candidates(
-                arrays[0], **params, platform=self.platform, count=4 if self.pick else 1
-            )
+            candidates = lower.candidates(arrays[0], **params, platform=self.platform, count=self.plans)
         else:
             return primitive.bind(*arrays, **primitive.get_bind_params(params))
         kernel = (*params.values(), *((x.shape, x.dtype) for x in arrays))

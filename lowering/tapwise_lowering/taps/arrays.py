@@ -66,7 +66,7 @@ def stored(x: Array, platform: str) -> Array:
         return held(x)
     # By default on the CPU, XLA drops barriers before it fuses, but after it has simplified loops. So a
     # loop that never turns survives, and its state must be in memory. It costs no copy, and saves up to 4×.
-    never = lax.optimization_barrier(jnp.array(False))
+    never = held(jnp.array(False))
     result: Array
     _, result = lax.while_loop(
         lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x)

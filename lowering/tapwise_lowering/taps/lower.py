@@ -71,20 +71,21 @@ def candidates(
     x: Any, *, passes: Sequence[Pass], transposed: bool, platform: str, count: int
 ) -> list[Candidate]:
     """The cheapest plans, up to `count` of them. Their order is all that is said of their cost."""
-    found: dict[str, Candidate] = {}
-    for rank in range(count):
+
+    def at_rank(rank: int) -> Candidate:
         steps: list[chooser.Step] = []
 
-        def choose(
-            plans: list[chooser.Plan], rank: int = rank, steps: list[chooser.Step] = steps
-        ) -> chooser.Plan:
+        def choose(plans: list[chooser.Plan]) -> chooser.Plan:
             steps.extend(plan := plans[min(rank, len(plans) - 1)])
             return plan
 
         lowering = partial(lower, passes=passes, transposed=transposed, platform=platform, choose=choose)
         traced = jax.make_jaxpr(lowering)(jax.ShapeDtypeStruct(x.shape, x.dtype))
-        name = chooser.describe(tuple(steps)) or "nothing to compute"
-        found.setdefault(name, Candidate(name, 1, partial(_again, traced)))
+        return Candidate(chooser.describe(tuple(steps)) or "nothing to compute", 1, partial(_again, traced))
+
+    found: dict[str, Candidate] = {}
+    for candidate in map(at_rank, range(count)):
+        found.setdefault(candidate.name, candidate)
     return list(found.values())
 
 

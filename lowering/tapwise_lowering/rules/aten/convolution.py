@@ -44,6 +44,7 @@ def convolution(
         per_axis(v, rank) for v in (stride, padding, dilation, output_padding)
     )
     pads = tuple((amount, amount) for amount in padding)
+    unpadded = (groups, transposed, max(padding)) == (1, False, 0)
 
     def product(x: Array, weight: Array, precision: lax.Precision) -> Array:
         on_cpu = tuning.platform() == "cpu"
@@ -57,7 +58,7 @@ def convolution(
             if min(*sizes, *layer.counts) > 0 and (not transposed or layer.counts == x.shape[2:]):
                 y = convolve(jnp.moveaxis(x, 1, -1), weight, layer, Role.INPUT if transposed else Role.OUTPUT)
                 return jnp.moveaxis(y, -1, 1)
-        plain = (groups, transposed, max(padding), max(dilation)) == (1, False, 0, 1)
+        plain = unpadded and max(dilation) == 1
         if plain and stride == weight.shape[2:] and math.prod(stride) >= _PATCH_FROM:
             return by_patches(x, weight, precision)
         geometry: dict[str, Any] = {"window_strides": stride, "padding": pads}
@@ -68,12 +69,7 @@ def convolution(
             return by_products(x, weight, **geometry)
         return lax.conv_general_dilated(x, weight, precision=precision, **geometry)
 
-    if x.dtype == FLOAT32 and (groups, transposed, max(padding), max(*stride, *weight.shape[2:])) == (
-        1,
-        False,
-        0,
-        1,
-    ):
+    if x.dtype == FLOAT32 and unpadded and max(*stride, *weight.shape[2:]) == 1:
         y = before_enlarging(partial(multiply, product), x, weight)
     else:
         y = multiply(product, x.astype(work), weight.astype(work))
