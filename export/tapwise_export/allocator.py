@@ -1,9 +1,13 @@
-"""glibc's allocator, set up for large tensors."""
+"""glibc's allocator and Python's collector, set up for large tensors and large libraries."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
+_NEW_OBJECTS = 50_000
 
 
 def keep_freed_memory() -> bool:
@@ -20,5 +24,17 @@ def keep_freed_memory() -> bool:
 
 def give_back() -> None:
     """Return freed memory to the system, which `keep_freed_memory` otherwise never does."""
+    gc.collect(1)  # JAX lets go of the arrays that it borrowed only in a collection
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """A full collection walks all that PyTorch and JAX have imported, and tracing sets off many."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _NEW_OBJECTS), *before[1:])  # 0 means never
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

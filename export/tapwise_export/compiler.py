@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, Protocol, TypeAlias
 
 import jax
+import numpy as np
 
 from tapwise_export import staging
 from tapwise_export.program import Program
@@ -29,6 +30,7 @@ ONE_RUN_OPTIONS: Options = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
+    **PIECE_OPTIONS,  # which also needs the least memory
 }
 
 
@@ -82,6 +84,13 @@ def compiled(traced: Any, platform: str, one_run: bool = False, in_pieces: bool 
         cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr), in_pieces) if platform == "cpu" else None
     )
     return traced.lower().compile(options)
+
+
+def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a check, on the CPU: just as it is written, and quick to compile."""
+    with full_width(), jax.default_device(jax.devices("cpu")[0]):
+        results = jax.jit(function, compiler_options=cpu_options(one_run=True))(*arguments)
+        return jax.tree.map(np.asarray, results)
 
 
 @cache

@@ -1,19 +1,21 @@
 """Compares the backward pass with the source's."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from jax import Array
 
 from tapwise_export import divergence, sketch, widening
 from tapwise_export.allocator import give_back
 from tapwise_export.comparison import TOLERANCES, compare, relative_error
-from tapwise_export.compiler import LocalCompiler
+from tapwise_export.compiler import run_once
 from tapwise_export.errors import ExportError, VerificationError
 from tapwise_export.manifest import SKETCH, Check, Status
-from tapwise_export.program import GRAD, Gradients
-from tapwise_export.runner import Runner
+from tapwise_export.probes import Probe
+from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.sources import Capture, Source
 from tapwise_export.storage import Arrays
 from tapwise_export.verification import Verifier, located
@@ -39,6 +41,7 @@ def check_backward(
         expected = verifier.source.gradients(probe.inputs, grads, gradients.wrt)
     except ExportError as error:
         return Status("not run", str(error)), {}
+    give_back()
     incoming = {GRAD + name: grad for name, grad in grads.items()}
     actual = form(probe.inputs | incoming)
     reference = incoming | {SKETCH + name: values for name, values in sketch.of(actual).items()}
@@ -47,46 +50,67 @@ def check_backward(
         return Status("verified", checks=[check]), reference
     except VerificationError as error:
         gap, mismatch = max(relative_error(actual[name], expected[name]) for name in expected), str(error)
+    if math.isfinite(gap) and sketch.distance(sketch.of(actual), sketch.of(expected))[1] <= sketch.TOLERANCE:
+        probe = _one_row(verifier)  # the whole batch is too close for a fault between its rows
     del actual, expected  # each is as large as the weights
     give_back()
-    return _without_rounding(verifier, gradients, mismatch, gap), reference
+    return _without_rounding(verifier, probe, gradients, mismatch, gap), reference
 
 
-def _without_rounding(verifier: Verifier, gradients: Gradients, mismatch: str, gap: float) -> Status:
+def _one_row(verifier: Verifier) -> Probe:
+    """The sample's first row, if the graph was found exact for one."""
+    sample = verifier.sample
+    leading = (spec.shape[0] for spec in verifier.capture.graph.inputs if spec.shape)
+    sizes = sample.sizes | {axis: 1 for axis in leading if isinstance(axis, str)}
+    return next((probe for probe in verifier.admitted if probe.sizes == sizes), sample)
+
+
+def _without_rounding(
+    verifier: Verifier, probe: Probe, gradients: Gradients, mismatch: str, gap: float
+) -> Status:
     """One ReLU that rounds to the other side moves a deep model's float32 gradient by percents, between
     PyTorch's own layouts too. So rounding is ruled out before a mismatch counts as a fault.
     """
-    if not np.isfinite(gap):
+    if not math.isfinite(gap):
         with located(lambda: _cause(verifier.source, verifier.capture) or ""):
             raise VerificationError(mismatch)
     try:
-        how, check = _check_in_float64(verifier, gradients)
+        how, check = _check_in_float64(verifier, probe, gradients)
     except ExportError as second:
         raise VerificationError(f"{mismatch} In float64: {second}") from second
     return Status("verified", f"{how}; the stored module is {gap:.1e} from autograd", [check])
 
 
 def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
-    runner = Runner(capture.graph, capture.roles, capture.weights, LocalCompiler(one_run=True))
-    return runner.backward(inputs, grads, wrt)
+    """With none of the passes, as in the stored module."""
+    program = Program(capture.graph, capture.roles, Gradients(tuple(grads), tuple(wrt)))
+    values = capture.weights | inputs | {GRAD + name: grad for name, grad in grads.items()}
+
+    def widely(*arrays: Array) -> Any:
+        pairs = zip(arrays, program.arguments, strict=True)
+        return program.jitted("cpu")(*(array.astype(spec.dtype) for array, spec in pairs))
+
+    results = run_once(widely, *(values[spec.name] for spec in program.arguments))
+    return dict(zip(wrt, results, strict=True))
 
 
-def _check_in_float64(verifier: Verifier, gradients: Gradients) -> tuple[str, Check]:
+def _widened_graph(verifier: Verifier, probe: Probe, gradients: Gradients) -> Check:
+    """This spares a second capture, unless the model names float32 itself."""
+    inputs, grads = widening.arrays(probe.inputs), widening.arrays(_noise(probe.expected, gradients.of))
+    expected = verifier.source.in_float64().gradients(inputs, grads, gradients.wrt)
+    give_back()
+    actual = _backward(widening.capture(verifier.capture), inputs, grads, gradients.wrt)
+    return compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
+
+
+def _check_in_float64(verifier: Verifier, probe: Probe, gradients: Gradients) -> tuple[str, Check]:
     source = verifier.source
+    if isinstance(source, divergence.Stepwise):
+        with suppress(TapwiseError):
+            return "in float64", _widened_graph(verifier, probe, gradients)
     wide = source.in_float64()
     grads = _noise(wide.run(wide.sample), gradients.of)
     expected = wide.gradients(wide.sample, grads, gradients.wrt)
-    if isinstance(source, divergence.Stepwise):
-        del wide  # and with it a copy of the weights
-        give_back()
-        # This spares a second capture, unless the model names float32 itself.
-        with suppress(TapwiseError):
-            capture = replace(verifier.capture, graph=replace(verifier.capture.graph, guards=()))
-            actual = _backward(
-                widening.capture(capture), widening.arrays(source.sample), grads, gradients.wrt
-            )
-            return "in float64", compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
-        wide = source.in_float64()
     capture = wide.capture()
     actual = _backward(capture, wide.sample, grads, gradients.wrt)
     # A model that casts to float32 inside keeps that much rounding.

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from tapwise_export import gradient_check, rows, stablehlo, storage, training_check
 from tapwise_export import manifest as layout
-from tapwise_export.allocator import give_back
+from tapwise_export.allocator import collecting_rarely, give_back
 from tapwise_export.archive import MANIFEST
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiling.hardware import version_of
@@ -46,6 +46,7 @@ def check_request(path: Path, formats: Sequence[str], force: bool, tolerance: fl
     storage.check_destination(path, force)
 
 
+@collecting_rarely()
 def export(
     source: Source,
     path: Path,
@@ -77,7 +78,7 @@ def export(
         Layout.of(early, capture.graph, capture.traced)
     stage("Comparing XLA with the source")
     verifier = Verifier(source, capture, tolerance)
-    graph, xla, admitted = verifier.graph(shortcuts)
+    graph, xla = verifier.graph(shortcuts)
     completed = None if processing is None else _completed(processing, graph, verifier.sample.sizes)
     statuses = {"xla": xla, "onnx": _NOT_ASKED}
     batching = rows.check(graph, source.sample, verifier.sample.sizes, source.run)
@@ -87,7 +88,7 @@ def export(
             initializers: dict[str, str] = {}
             if "onnx" in formats:
                 stage("Writing and checking the ONNX file")
-                statuses["onnx"], initializers = write_onnx(verifier, admitted, folder / layout.ONNX)
+                statuses["onnx"], initializers = write_onnx(verifier, verifier.admitted, folder / layout.ONNX)
             files: list[StableHloFile] = []
             sample = {f"input.{name}": array for name, array in verifier.sample.inputs.items()}
             sample |= {f"output.{name}": array for name, array in verifier.sample.expected.items()}

@@ -7,6 +7,8 @@ import numpy as np
 from tapwise_export.storage import Arrays
 
 VALUES = 256
+TOLERANCE = 5e-2
+"""Of `distance`. A deep model's float32 gradient differs by percents between two correct implementations."""
 _FLOOR = 1e-2
 """A gradient that is zero but for rounding, such as a key's bias, is measured against the largest one."""
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.mlir import deserialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
 
-from tapwise_export.compiler import cpu_options
+from tapwise_export.compiler import run_once
 from tapwise_export.compiling.targets import PLATFORMS
 from tapwise_export.errors import summary
 from tapwise_export.manifest import StableHloFile
@@ -39,12 +38,8 @@ class Modules:
 
     def run_on_cpu(self, values: Arrays) -> Arrays:
         """Run the very bytes that `write` stores."""
-        with full_width(), jax.default_device(jax.devices("cpu")[0]):
-            call = jax.jit(self.exported["cpu"].call, compiler_options=cpu_options(one_run=True))
-            results = call(*(values[spec.name] for spec in self.program.arguments))
-            return {
-                name: np.asarray(result) for name, result in zip(self.program.results, results, strict=True)
-            }
+        results = run_once(self.exported["cpu"].call, *(values[spec.name] for spec in self.program.arguments))
+        return dict(zip(self.program.results, results, strict=True))
 
     def write(self, folder: Path) -> list[StableHloFile]:
         direction, prefix = self.program.direction, GRAD if self.program.gradients else ""

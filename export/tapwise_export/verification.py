@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from tapwise_export import divergence, probes
 from tapwise_export.comparison import compare, describe
-from tapwise_export.compiler import LocalCompiler, cpu_options
+from tapwise_export.compiler import LocalCompiler, run_once
 from tapwise_export.errors import ExportError, VerificationError, summary
 from tapwise_export.manifest import Check, Status
 from tapwise_export.probes import Probe, Sizes
@@ -22,7 +21,8 @@ from tapwise_lowering import guards, signature
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.expressions import Expr
 from tapwise_lowering.graph import Graph
-from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.interpreter import Result, interpret
+from tapwise_lowering.passes.rewriting import Pick
 from tapwise_lowering.tuning import Candidate
 
 Form = Callable[[Probe], Arrays]
@@ -35,6 +35,11 @@ _NO_SHORTCUTS = "with plain convolutions, since the faster forms round too much 
 def _boldest(_: Hashable, candidates: Sequence[Candidate], __: Sequence[Any]) -> Candidate:
     """The strategy that rounds most. A larger input may get it even though this one would not."""
     return next((each for each in candidates if each.name.endswith("winograd 4")), candidates[0])
+
+
+def _plainest(_: Hashable, candidates: Sequence[Candidate], __: Sequence[Any]) -> Candidate:
+    """The strategy that is quickest to compile."""
+    return next((each for each in candidates if each.name == "direct"), candidates[0])
 
 
 @contextmanager
@@ -57,6 +62,8 @@ class Verifier:
     tolerance: float | None
     required: list[Probe] = field(init=False)
     """The sample first. Every form must match on all of these."""
+    admitted: list[Probe] = field(default_factory=list, init=False)
+    """Those outside capture's guards at which `graph` found the graph exact."""
 
     def __post_init__(self) -> None:
         graph, sample, traced = self.capture.graph, self.source.sample, self.capture.traced
@@ -133,42 +140,44 @@ class Verifier:
             widened = guards.admit(widened, probe.sizes, changed)
         return widened
 
-    def graph(self, shortcuts: bool = True) -> tuple[Graph, Status, list[Probe]]:
-        """Verify the graph under XLA. Returns it with widened guards, and the probes that widened them."""
+    def graph(self, shortcuts: bool = True) -> tuple[Graph, Status]:
+        """Verify the graph under XLA. Returns it with its guards widened to the admitted probes."""
 
-        def form(graph: Graph, probe: Probe) -> Arrays:
+        def form(graph: Graph, pick: Pick, probe: Probe) -> Arrays:
             # The sample runs as a user's call will. At other sizes, only the graph is in question.
-            compiler = LocalCompiler() if probe is self.sample else LocalCompiler(True, _boldest)
+            compiler = LocalCompiler() if probe is self.sample else LocalCompiler(True, pick)
             runner = Runner(graph, self.capture.roles, self.capture.weights, compiler)
             return runner.call(probe.inputs, probe.sizes)
 
         graph, bold = replace(self.capture.graph, shortcuts=True), []
         if shortcuts:
-            bold = self.matching("XLA", partial(form, graph), self.required)
+            bold = self.matching("XLA", partial(form, graph, _boldest), self.required)
         checks = [check for _, check in bold]
         if len(bold) < len(self.required):
             graph, locate = self.capture.graph, partial(self._locate, platform="cpu")
-            checks = self.check("XLA", partial(form, graph), self.required, locate)
-        matches = self.matching("XLA", partial(form, graph), self.excluded())
-        admitted, checks = [probe for probe, _ in matches], checks + [check for _, check in matches]
+            checks = self.check("XLA", partial(form, graph, _plainest), self.required, locate)
+        matches = self.matching("XLA", partial(form, graph, _plainest), self.excluded())
+        self.admitted, checks = [probe for probe, _ in matches], checks + [check for _, check in matches]
         status = Status("verified", _NO_SHORTCUTS if shortcuts and not graph.shortcuts else "", checks)
-        return replace(graph, guards=self.guards_admitting(admitted)), status, admitted
+        return replace(graph, guards=self.guards_admitting(self.admitted)), status
 
     def training(self, capture: Capture) -> Status:
         """Compare one call in training mode: its outputs, and the buffers that it leaves."""
         graph = capture.graph
         inputs = probes.inputs_at(graph.inputs, self.source.sample, capture.traced)
-        call = jax.jit(lambda weights, arrays: interpret(graph, weights, arrays, jax.random.key(0)))
-        with full_width(), jax.default_device(jax.devices("cpu")[0]):
-            lowered = call.lower(capture.weights, list(inputs.values()))
-            if graph.random:
-                return Status("not run", "it draws random numbers, so it cannot be compared with the source")
-            result = lowered.compile(cpu_options(one_run=True))(capture.weights, list(inputs.values()))
+
+        def call(weights: Any, arrays: Any) -> Result:
+            return interpret(graph, weights, arrays, jax.random.key(0))
+
+        if graph.random:
+            with full_width():
+                jax.eval_shape(call, capture.weights, list(inputs.values()))  # every rule must still apply
+            return Status("not run", "it draws random numbers, so it cannot be compared with the source")
+        result = run_once(call, capture.weights, list(inputs.values()))
         outputs, buffers = self.source.run_training(inputs)
-        actual = {
-            spec.name: np.asarray(value) for spec, value in zip(graph.outputs, result.outputs, strict=True)
-        }
-        actual |= {name: np.asarray(value) for name, value in result.updates.items()}
+        actual = (
+            dict(zip((spec.name for spec in graph.outputs), result.outputs, strict=True)) | result.updates
+        )
         expected = outputs | {name: buffers[name] for name in graph.updates}
         probe, locate = Probe(capture.traced, inputs, expected), partial(self._locate, training=capture)
         return Status("verified", checks=self.check("the training graph", lambda _: actual, [probe], locate))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tapwise_export.sources import Capture
 from tapwise_export.storage import Arrays
-from tapwise_lowering.dtypes import DTYPES, is_float
+from tapwise_lowering.dtypes import DTYPES, dtype_named, is_float
 
 
 def arrays(narrow: Arrays) -> Arrays:
@@ -15,7 +15,10 @@ def arrays(narrow: Arrays) -> Arrays:
 
 
 def capture(narrow: Capture) -> Capture:
-    """Arguments stay. So a node that names a narrower type itself fails the interpreter's check of dtypes."""
+    """The weights stay narrow, to be cast as they are used.
+
+    Arguments stay too. So a node that names a narrower type itself fails the interpreter's check of dtypes.
+    """
 
     def each(parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(
@@ -25,7 +28,10 @@ def capture(narrow: Capture) -> Capture:
             for part in parts
         )
 
-    old, weights = narrow.graph, arrays(narrow.weights)
+    old = narrow.graph
     graph = replace(old, inputs=each(old.inputs), outputs=each(old.outputs), nodes=each(old.nodes))
-    roles = {name: replace(role, dtype=weights[name].dtype.name) for name, role in narrow.roles.items()}
-    return replace(narrow, graph=graph, weights=weights, roles=roles)
+    roles = {
+        name: replace(role, dtype="float64") if is_float(dtype_named(role.dtype)) else role
+        for name, role in narrow.roles.items()
+    }
+    return replace(narrow, graph=graph, roles=roles)

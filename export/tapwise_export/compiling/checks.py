@@ -25,8 +25,6 @@ TIES = 1e-4
 """The share of values that may differ outright: an argmax or a threshold tips on the last bit."""
 REDUCED_TOLERANCE, REDUCED_TIES = 0.25, 0.05
 """Reduced precision is the user's choice, so these only tell it from garbage."""
-GRADIENT_TOLERANCE = 5e-2
-"""A deep model's float32 gradient differs by percents between two correct implementations."""
 
 
 class Reference(NamedTuple):
@@ -122,7 +120,7 @@ def _compare(
 
 def _compare_gradients(actual: Arrays, expected: Arrays, note: str, precision: str) -> Verdict:
     name, error = sketch.distance(expected | actual, expected)
-    tolerance = GRADIENT_TOLERANCE if precision == FULL else None
+    tolerance = sketch.TOLERANCE if precision == FULL else None
     if not math.isfinite(error) or error > (tolerance or math.inf):
         raise BrokenExecutableError(f"its gradient of {name!r} is {error:.2e} from {note}")
     return Verdict(True, True, note, error, tolerance)
