@@ -66,15 +66,17 @@ def serve(
 
     Example: tapwise serve unet --shape x=1,3,512,512
     """
+    from tapwise_export.allocator import collecting_rarely
     from tapwise_server import logs
     from tapwise_server.settings import Settings
 
     settings = Settings.read(**{name: v for name, v in context.params.items() if name not in _NOT_SETTINGS})
     logs.to_stderr(settings.log_format)
-    from tapwise_server.process import Server, tune_process
+    with collecting_rarely():
+        from tapwise_server.process import Server, tune_process
 
-    server = Server(settings, paths or [], shapes or [])
-    tune_process()
+        server = Server(settings, paths or [], shapes or [])
+        tune_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     typer.echo(f"Serving {', '.join(map(str, server.versions)) or 'the registry'} at {server.url}")
     server.run()

@@ -1,7 +1,8 @@
 """Runs an executable, and compares its results with the best reference that the bundle has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tapwise_export.compiling.report import Verdict
 from tapwise_export.errors import BrokenExecutableError, summary
 from tapwise_export.manifest import ONNX
 from tapwise_export.program import GRAD, Program
-from tapwise_export.runnable import Executable
+from tapwise_export.runnable import Bound, Executable
 from tapwise_export.storage import Arrays
 from tapwise_lowering.precision import EMULATED, FULL
 from tapwise_lowering.signature import shape_at
@@ -35,15 +36,26 @@ class Reference(NamedTuple):
     """Of gradients: all of them, since one that is zero but for rounding is judged by the others."""
 
 
-def check(bundle: Bundle, program: Program, sizes: Mapping[str, int], executable: Executable) -> Verdict:
-    """Raises `BrokenExecutableError` if it fails to run, or gives other results."""
-    arguments, expected, note, scale = _reference(bundle, program, sizes)
-    values = bundle.weights | arguments
+@contextmanager
+def running() -> Iterator[None]:
     try:
-        results = executable(*(values[spec.name] for spec in program.arguments))
-        actual = dict(zip(program.results, results, strict=True))
+        yield
     except (RuntimeError, TypeError, ValueError) as error:
         raise BrokenExecutableError(f"it does not run: {summary(error, lines=1)}") from error
+
+
+def check(bundle: Bundle, program: Program, sizes: Mapping[str, int], executable: Executable) -> Verdict:
+    """Raises `BrokenExecutableError` if it fails to run, or gives other results."""
+    with running():
+        run = executable.bound([bundle.weights[name] for name in program.weight_names], {})
+    return check_bound(bundle, program, sizes, run)
+
+
+def check_bound(bundle: Bundle, program: Program, sizes: Mapping[str, int], run: Bound) -> Verdict:
+    arguments, expected, note, scale = _reference(bundle, program, sizes)
+    with running():
+        results = run(*(arguments[name] for name in program.given_names))
+        actual = dict(zip(program.results, results, strict=True))
     if expected is None:
         return Verdict(ran=True, checked=False, note=note)
     if program.gradients:

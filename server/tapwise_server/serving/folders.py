@@ -50,13 +50,17 @@ def open_folders(paths: Sequence[Path], declared: Sequence[str]) -> list[Folder]
     return folders
 
 
-def register(folder: Folder, services: Services) -> Version:
-    """The same content makes no new version, and the same compiles no new job."""
+def _published(folder: Folder, services: Services) -> Version:
     with services.store.scratch.folder() as copy:  # a copy, since the user may change the folder later
         for path in (MANIFEST, *folder.bundle.manifest.files):
             (copy / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.bundle.path / path, copy / path)
-        version = services.bundles.publish(folder.name, copy, folder.shapes, reuse=True)
+        return services.bundles.publish(folder.name, copy, folder.shapes, reuse=True)
+
+
+def register(folder: Folder, services: Services) -> Version:
+    """The same content makes no new version, and the same compiles no new job."""
+    version = services.bundles.whole(folder.name, folder.bundle) or _published(folder, services)
     if folder.bundle.manifest.engine != XLA:
         return version
     order = order_for(version, services.target, folder.shapes, services.settings.precision)

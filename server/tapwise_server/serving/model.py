@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ from tapwise_export import probes, rows
 from tapwise_export.compiling.footprint import check_limit, nbytes
 from tapwise_export.errors import DoesNotFitError, TooLargeError
 from tapwise_export.program import GRAD, Gradients, Program
+from tapwise_export.runnable import Executable
 from tapwise_export.storage import Arrays
 from tapwise_lowering import guards, signature
 from tapwise_lowering.dtypes import full_width
@@ -206,10 +208,11 @@ class Model:
     def _load(self, key: Key, urgent: bool, pending: Pending) -> Loaded:
         program = Program(self.graph, self.roles, key.gradients, self._settings.precision)
         sizes = self._sizes(key)
-        executable, report = self._compiler.get(
-            Need(program, sizes, self._limit(sizes), urgent, pending.waiting)
+        weights = [self._weights[name] for name in program.weight_names]
+        bind = partial(Executable.bound, weights=weights, shared=self._prepared)
+        bound, report = self._compiler.get(
+            Need(program, sizes, self._limit(sizes), urgent, pending.waiting, bind)
         )
-        bound = executable.bound([self._weights[name] for name in program.weight_names], self._prepared)
         names, results = program.given_names, program.results
 
         def run(arrays: Arrays) -> Arrays:

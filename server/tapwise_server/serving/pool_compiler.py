@@ -13,7 +13,7 @@ from tapwise_export.compiling.footprint import beside_weights, check_limit
 from tapwise_export.compiling.report import Report
 from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_export.program import Program
-from tapwise_export.runnable import Executable
+from tapwise_export.runnable import Bound, Executable
 from tapwise_lowering.errors import InputError
 from tapwise_server.errors import ServingError, UnavailableError
 from tapwise_server.jobs.kinds.compiling import order_for
@@ -39,6 +39,8 @@ class Need(NamedTuple):
     urgent: bool
     waiting: Callable[[str | None], None]
     """Told while a job is in hand, with why it waits if it does."""
+    bind: Callable[[Executable], Bound]
+    """Gives an executable the version's weights."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class PoolCompiler:
     shutdown: Shutdown
     tally: Tally
 
-    def get(self, need: Need) -> tuple[Executable, Report]:
+    def get(self, need: Need) -> tuple[Bound, Report]:
         key = keys.executable_key(need.program, need.sizes, self.services.target)
         if report := self.services.executables.find(key):
             self.tally.in_pool.inc()
@@ -68,11 +70,13 @@ class PoolCompiler:
                 f"{self.version} is not served: its executable failed twice: {error}"
             ) from None
 
-    def _load(self, report: Report, need: Need) -> Executable:
+    def _load(self, report: Report, need: Need) -> Bound:
         loaded = executable.load(self.services.executables.read(report), report, self.services.device)
+        with checks.running():
+            run = need.bind(loaded)
         if need.sizes == self.bundle.sample_sizes or not report.verdict.ran:
-            checks.check(self.bundle, need.program, need.sizes, loaded)
-        return loaded
+            checks.check_bound(self.bundle, need.program, need.sizes, run)
+        return run
 
     def _order(self, key: str, need: Need, rejected: dict[str, str]) -> Report:
         target, program = self.services.target, need.program

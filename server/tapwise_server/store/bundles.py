@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,6 +85,14 @@ class Bundles:
         if is_new:
             settle(self._store.database)
         return version
+
+    def whole(self, name: str, bundle: Bundle) -> Version | None:
+        """The model's version with this content, unless its stored files need mending."""
+        if version := self._store.registry.with_digest(name, storage.digest(bundle.path / archive.MANIFEST)):
+            with suppress(ServingError), self.opened(version) as stored:
+                check_contents(stored)
+                return version
+        return None
 
     def outline(self, version: Version) -> Outline:
         with _stored(version):

@@ -39,6 +39,10 @@ class Registry:
         known = ", ".join([*map(str, self.numbers(name)[-_NAMES_IN_AN_ERROR:]), *self.aliases(name)])
         raise NotFoundError(f"model {name!r} has no version {wanted!r}; it has {known}")
 
+    def with_digest(self, name: str, digest: str) -> Version | None:
+        row = self._database.row(_with_digest(name, digest))
+        return Version(**row._asdict()) if row else None
+
     def names(self, limit: int, after: str = "") -> list[str]:
         query = sa.select(versions.c.model).distinct().where(versions.c.model > after)
         return [name for (name,) in self._database.rows(query.order_by(versions.c.model).limit(limit))]

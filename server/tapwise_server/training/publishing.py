@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,6 @@ from tapwise_export.onnx_file.runtime import Session
 from tapwise_export.onnx_file.weights import write_with_weights
 from tapwise_export.runner import Runner
 from tapwise_export.storage import Arrays
-from tapwise_lowering.graph import Graph
 from tapwise_server.training.loop import DivergedError
 
 
@@ -31,18 +31,19 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(parent.path / name, folder / name)
     storage.write_tensors(folder / WEIGHTS, weights)
-    outputs = _outputs(parent, weights, folder)
+    onnx, expected = manifest.formats["onnx"], None
+    if ONNX in manifest.files:
+        check_files(parent.path, manifest.files)
+        write_with_weights(parent, weights, folder / ONNX)
+        expected = Session(folder / ONNX).run(inputs) if onnx.state == "verified" else None
+    outputs = _outputs(parent, weights, expected, folder)
     for name, before in parent.sample_outputs.items():
         if np.isfinite(before).all() and not np.isfinite(outputs[name]).all():
             raise DivergedError(f"the trained model's {name!r} is NaN or infinite, so it is not published")
 
     formats = {name: _inherited(status) for name, status in manifest.formats.items()}
-    onnx = manifest.formats["onnx"]
-    if ONNX in manifest.files:
-        check_files(parent.path, manifest.files)
-        write_with_weights(parent, weights, folder / ONNX)
-    if ONNX in manifest.files and onnx.state == "verified":
-        expected, source = Session(folder / ONNX).run(inputs), "onnxruntime"
+    if expected is not None:
+        source = "onnxruntime"
         try:
             check = compare("XLA", outputs, expected, parent.sample_sizes, manifest.tolerance_override)
         except VerificationError as error:
@@ -73,20 +74,21 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
     return formats["xla"]
 
 
-def _outputs(parent: Bundle, weights: Arrays, folder: Path) -> Arrays:
+def _outputs(parent: Bundle, weights: Arrays, expected: Arrays | None, folder: Path) -> Arrays:
     """On the sample. If the new weights cannot bear the parent's shortcuts, the graph gives them up."""
 
-    def run(graph: Graph) -> Arrays:
+    @cache
+    def run(shortcuts: bool) -> Arrays:
+        graph = replace(parent.graph, shortcuts=shortcuts)
         return Runner(graph, parent.manifest.weights, weights).call(parent.sample_inputs, parent.sample_sizes)
 
-    outputs, plain = run(parent.graph), replace(parent.graph, shortcuts=False)
     if parent.graph.shortcuts:
         try:
-            compare("XLA", outputs, plainly := run(plain), {}, parent.manifest.tolerance_override)
+            compare("XLA", run(True), expected or run(False), {}, parent.manifest.tolerance_override)
+            return run(True)
         except VerificationError:
-            storage.write_json(folder / GRAPH, plain.to_json())
-            return plainly
-    return outputs
+            storage.write_json(folder / GRAPH, replace(parent.graph, shortcuts=False).to_json())
+    return run(False)
 
 
 def _inherited(status: Status) -> Status:

@@ -26,7 +26,7 @@ from tapwise_server.store.checkpoints import Checkpoints
 from tapwise_server.store.datasets import Datasets
 from tapwise_server.store.versions import Version
 from tapwise_server.training import plan as planning
-from tapwise_server.training import publishing, spelling
+from tapwise_server.training import spelling
 from tapwise_server.training.learner import Learner
 from tapwise_server.training.loop import Loop, Notes, Trained
 from tapwise_server.training.plan import Plan, Subject
@@ -116,6 +116,8 @@ def _train(
 def _publish(
     plan: Plan, parent: Version, bundle: Bundle, trained: Trained, context: Context
 ) -> tuple[Version, Any]:
+    from tapwise_server.training import publishing  # no server needs its imports
+
     with context.store.scratch.folder() as folder:
         status = publishing.write(bundle, trained.weights, plan.parts.class_names, folder)
         version = Bundles(context.store).publish(
