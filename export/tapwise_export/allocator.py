@@ -31,7 +31,7 @@ def give_back() -> None:
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """A full collection walks all that PyTorch and JAX have imported, and importing or tracing sets off many."""
+    """A full collection walks all of PyTorch and JAX, and importing or tracing them sets off many."""
     before = gc.get_threshold()
     gc.set_threshold(before[0] and max(before[0], _NEW_OBJECTS), *before[1:])  # 0 means never
     try:

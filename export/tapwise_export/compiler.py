@@ -13,19 +13,23 @@ from tapwise_export.runnable import Executable
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.passes import extremes
 from tapwise_lowering.passes.rewriting import Pick
+from tapwise_lowering.pieces import core_count
 
 Options: TypeAlias = dict[str, Any]
 
 _YNNPACK = "xla_cpu_experimental_ynn_fusion_type"
+_SKIPPED = "xla_disable_hlo_passes"
 CPU_OPTIONS: Options = {
     _YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",  # its convolutions are slower than Eigen's
     # It would drop the barriers before fusion, which is what they are there to guide.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+    _SKIPPED: "cse_barrier_expander",
     "xla_cpu_prefer_vector_width": 512,
 }
 REDUCTION_OPTIONS: Options = {_YNNPACK: f"{CPU_OPTIONS[_YNNPACK]},LIBRARY_FUSION_TYPE_REDUCE"}
 PIECE_OPTIONS: Options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """On one core, finishing one chain of ops before the next keeps it in the cache."""
+BUSY_OPTIONS: Options = {_SKIPPED: f"{CPU_OPTIONS[_SKIPPED]},cpu-parallel-task-assigner"}
+"""With a piece on every core, a loop that is split among them only waits."""
 ONE_RUN_OPTIONS: Options = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
@@ -58,30 +62,26 @@ class LocalCompiler:
             return built(
                 staging.stage(program, sizes, "cpu", self._pick, self._one_run),
                 self.device,
-                lambda traced, one_run, in_pieces: compiled(
-                    traced, "cpu", one_run or self._one_run, in_pieces
-                ),
+                lambda traced, one_run, pieces: compiled(traced, "cpu", one_run or self._one_run, pieces),
             )
 
 
-def built(
-    staged: staging.Staged, device: Any, compile_traced: Callable[[Any, bool, bool], Any]
-) -> Executable:
-    """`compile_traced` is also told whether its part runs only once, and whether in pieces."""
+def built(staged: staging.Staged, device: Any, compile_traced: Callable[[Any, bool, int], Any]) -> Executable:
+    """`compile_traced` is also told whether its part runs only once, and in how many pieces."""
     prepare, main, names = staged.split
     return Executable(
-        compile_traced(staging.traced(main, device), False, staged.pieces > 1),
-        compile_traced(staging.traced(prepare, device), True, False) if names else None,
+        compile_traced(staging.traced(main, device), False, staged.pieces),
+        compile_traced(staging.traced(prepare, device), True, 1) if names else None,
         names,
         len(staged.program.weight_names),
         staged.pieces,
     )
 
 
-def compiled(traced: Any, platform: str, one_run: bool = False, in_pieces: bool = False) -> Any:
+def compiled(traced: Any, platform: str, one_run: bool = False, pieces: int = 1) -> Any:
     """What `jit(...).trace` gives, with the platform's options."""
     options = (
-        cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr), in_pieces) if platform == "cpu" else None
+        cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr), pieces) if platform == "cpu" else None
     )
     return traced.lower().compile(options)
 
@@ -94,10 +94,11 @@ def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @cache
-def cpu_options(one_run: bool = False, reductions: bool = False, in_pieces: bool = False) -> Options:
+def cpu_options(one_run: bool = False, reductions: bool = False, pieces: int = 1) -> Options:
     """Those of the options that this XLA has."""
     wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {}) | (REDUCTION_OPTIONS if reductions else {})
-    wanted |= PIECE_OPTIONS if in_pieces else {}
+    if pieces > 1:
+        wanted |= PIECE_OPTIONS | (BUSY_OPTIONS if pieces >= core_count() else {})
     return (
         wanted if _are_known(wanted) else {n: value for n, value in wanted.items() if _are_known({n: value})}
     )

@@ -176,7 +176,8 @@ def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None
         training, status = training_check.with_single_rows(verifier, training, verifier.training(training))
     except TapwiseError as error:  # a model that cannot train can still serve
         return capture, None, Status("absent", str(error))
-    storage.write_json(folder / layout.TRAIN_GRAPH, training.graph.to_json())
+    graph = replace(training.graph, separate_rows=training_check.has_separate_rows(verifier.source, training))
+    storage.write_json(folder / layout.TRAIN_GRAPH, graph.to_json())
     merged = replace(
         capture, weights=capture.weights | training.weights, roles=capture.roles | training.roles
     )

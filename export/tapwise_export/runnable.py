@@ -1,10 +1,8 @@
 """A compiled program: its work on the weights, which is done once, and its work for each call."""
 
-import os
 from collections.abc import Callable, MutableMapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from tapwise_lowering.dtypes import full_width
+from tapwise_lowering.pieces import side_by_side
 
 Bound = Callable[..., list[NDArray[Any]]]
 """Takes a program's arguments after the weights."""
@@ -49,18 +48,9 @@ def _run(main: Any, fixed: Sequence[Any], *arrays: Any) -> list[NDArray[Any]]:
         return [np.asarray(result) for result in main(*fixed, *arrays)]
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def _cores() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), "tapwise-piece")
-
-
 def _in_pieces(run: Bound, pieces: int, *arrays: Any) -> list[NDArray[Any]]:
     results: list[NDArray[Any]] = []
-    for number, parts in enumerate(_cores().map(run, *(np.split(np.asarray(a), pieces) for a in arrays))):
+    for number, parts in enumerate(side_by_side(run, *(np.split(np.asarray(a), pieces) for a in arrays))):
         results = results or [np.empty((pieces, *part.shape), part.dtype) for part in parts]
         for whole, part in zip(results, parts, strict=True):
             whole[number] = part

@@ -8,16 +8,11 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from tapwise_export.program import Program
-from tapwise_lowering import guards
+from tapwise_lowering import pieces
 from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.passes import hoisting, survey
 from tapwise_lowering.passes.equations import multiply_adds
 from tapwise_lowering.passes.rewriting import Pick, Rewriter
-
-MIN_PIECE = 250e6
-"""Multiply-adds, below which a thread of its own costs a piece of a batch more than it saves."""
-USES_OF_A_WEIGHT = 400
-"""Multiply-adds in one piece for each weight, which every piece reads from memory again."""
 
 
 @dataclass(frozen=True)
@@ -47,30 +42,17 @@ def stage(
         closed: ClosedJaxpr = program.jitted(platform).trace(*program.abstract_arguments(sizes)).jaxpr
         return closed
 
-    written, pieces = written_at(sizes), 1
-    if platform == "cpu" and program.graph.separate_rows and not program.gradients and not one_run:
-        axis = str(program.graph.inputs[0].shape[0])
-        if (rows := _rows_in_a_piece(program, sizes, axis, multiply_adds(written.jaxpr))) < sizes[axis]:
-            written, pieces = written_at({**sizes, axis: rows}), sizes[axis] // rows
-    chooser = Chooser(program.graph.shortcuts, prepared=True, in_pieces=pieces > 1)
+    written, count, graph = written_at(sizes), 1, program.graph
+    if platform == "cpu" and graph.separate_rows and not program.gradients and not one_run:
+        weights = sum(value.size for value in written.in_avals[: len(program.weight_names)])
+        if (count := pieces.count(graph, sizes, multiply_adds(written.jaxpr), weights)) > 1:
+            axis = pieces.axis_of(graph)
+            written = written_at({**sizes, axis: sizes[axis] // count})
+    chooser = Chooser(graph.shortcuts, prepared=True, in_pieces=count > 1)
     rewriter = Rewriter(platform, chooser, pick, plans)
     rewritten = jax.make_jaxpr(lambda *arrays: rewriter.run(written, arrays))(*written.in_avals)
     split = hoisting.split(rewritten, [] if one_run else program.weight_names)
-    return Staged(program, written, rewriter, split, pieces)
-
-
-def _rows_in_a_piece(program: Program, sizes: Mapping[str, int], axis: str, work: int) -> int:
-    """A core that takes its own rows through the model keeps them in its cache, and waits for no other."""
-    batch, guarded = sizes[axis], program.graph.guards
-    weights = sum(
-        argument.size for argument in program.abstract_arguments(sizes)[: len(program.weight_names)]
-    )
-    divisors = [
-        rows for rows in range(1, batch // 2 + 1) if batch % rows == 0 and work * rows >= MIN_PIECE * batch
-    ]
-    fitting = [rows for rows in divisors if not guards.broken(guarded, {**sizes, axis: rows})]
-    enough = (rows for rows in fitting if work * rows >= USES_OF_A_WEIGHT * weights * batch)
-    return next(enough, fitting[-1] if fitting else batch)
+    return Staged(program, written, rewriter, split, count)
 
 
 def traced(closed: ClosedJaxpr, device: Any) -> Any:

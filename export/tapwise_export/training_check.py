@@ -1,16 +1,25 @@
-"""Admits a batch of one to a training graph. Capture rules it out, and an epoch may well end on one."""
+"""What else a training graph can do with its batch, as the source shows."""
 
 from dataclasses import replace
 
-from tapwise_export import probes
+from tapwise_export import probes, rows
 from tapwise_export.manifest import Status
-from tapwise_export.sources import Capture
+from tapwise_export.sources import Capture, Source
 from tapwise_export.verification import Verifier
 from tapwise_lowering import guards
 from tapwise_lowering.signature import shape_at
 
 
+def has_separate_rows(source: Source, capture: Capture) -> bool:
+    """Random draws would hide a dependence, and a changed buffer is one."""
+    if capture.graph.random or capture.graph.updates:
+        return False
+    status = rows.check(capture.graph, source.sample, capture.traced, lambda x: source.run_training(x)[0])
+    return status.state == "verified"
+
+
 def with_single_rows(verifier: Verifier, capture: Capture, status: Status) -> tuple[Capture, Status]:
+    """Admits a batch of one. Capture rules it out, and an epoch may well end on one."""
     graph = capture.graph
     axis = graph.inputs[0].shape[0] if graph.inputs[0].shape else None
     if not isinstance(axis, str):

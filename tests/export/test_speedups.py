@@ -19,6 +19,7 @@ from tapwise_export.compiling.shelf import FolderShelf
 from tapwise_export.compiling.targets import named
 from tapwise_export.program import Gradients, Program
 from tapwise_export.runner import Runner
+from tapwise_lowering import pieces
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.passes.equations import multiply_adds
@@ -93,7 +94,7 @@ def test_gradients_are_pytorchs(head):
 def test_a_batch_runs_in_pieces_that_share_the_prepared_weights(head, monkeypatch):
     (model, bundle), x = head, noise(6, *SHAPE)
     assert staged(forward(bundle), 6).pieces == 1
-    monkeypatch.setattr(staging, "MIN_PIECE", 100e6)
+    monkeypatch.setattr(pieces, "MIN_PIECE", 100e6)
     assert staged(forward(bundle), 6).pieces == 2
     assert staged(forward(bundle, separate_rows=False), 6).pieces == 1
     gradients = Gradients.everything(bundle.graph, bundle.manifest.weights)

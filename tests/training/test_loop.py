@@ -17,6 +17,7 @@ import tapwise
 from tapwise_export.errors import VerificationError
 from tapwise_export.manifest import Status
 from tapwise_export.onnx_file.runtime import Session
+from tapwise_lowering import pieces
 from tapwise_server.training import publishing
 from tapwise_server.training.loop import DivergedError
 from tests.support import assert_matches, in_torch, noise
@@ -150,6 +151,45 @@ def test_accumulation_clipping_and_freezing(tmp_path, tied):
     )
     assert job.losses == pytest.approx(curve, rel=1e-5)
     assert_same_weights(weights, model)
+
+
+class Apart(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Shifting(Apart):
+    """Its rows are independent until it trains."""
+
+    def forward(self, x):
+        return super().forward(x - x.mean(0) if self.training else x)
+
+
+@pytest.mark.parametrize(("kind", "count"), [(Apart, 3), (Shifting, 1)])
+def test_a_batch_in_pieces_learns_what_the_whole_batch_does(tmp_path, export, monkeypatch, kind, count):
+    monkeypatch.setattr(pieces, "MIN_PIECE", 1000)  # two rows
+    monkeypatch.setattr(pieces, "USES_OF_A_WEIGHT", 1)
+    model = kind(nn.Conv2d(2, 2, 3, padding=1), nn.GroupNorm(1, 2), nn.Conv2d(2, 3, 1)).eval()
+    y = np.random.default_rng(0).integers(3, size=(11, 4, 4))
+    y[:2], y[2, 1:] = -100, -100  # so the pieces weigh differently, and the first not at all
+    wanted = [{"name": "cross_entropy", "class_weights": [1, 2, 5]}, {"name": "dice", "weight": 0.5}]
+    fields = {"optimizer": {"name": "sgd", "lr": 0.5}, "batch_size": 6, "steps": 4, "checkpoint_every": 1}
+    job = Job(tmp_path, export(model, X[:4], formats=[]), tensors(x=X, y=y), loss=wanted, **fields)
+    weights = job.run().weights
+    assert getattr(job.learner.prepare(job.plan.parts.training.batch(6)), "count", 1) == count
+
+    def loss(logits, labels):
+        known = (labels >= 0)[:, None]
+        shares, target = logits.softmax(1) * known, F.one_hot(labels.clamp(0), 3).movedim(-1, 1) * known
+        dice = 1 - (2 * (shares * target).sum((2, 3)) + 1e-5) / ((shares + target).sum((2, 3)) + 1e-5)
+        return F.cross_entropy(logits, labels, torch.tensor([1.0, 2, 5])) + 0.5 * dice.mean()
+
+    curve = in_pytorch(model.train(), lambda p: torch.optim.SGD(p, 0.5), in_order(6, 4), loss, X, y)
+    assert job.losses == pytest.approx(curve, rel=1e-5)
+    assert_same_weights(weights, model)
+    job.keeper.kept = {"last": job.keeper.history[1]}
+    for name, array in job.run().weights.items():
+        assert_matches(array, weights[name], 0)
 
 
 def test_bfloat16_compute_keeps_float32_weights(tmp_path, tied):

@@ -25,8 +25,9 @@ from tapwise_export.compiling.targets import Target
 from tapwise_export.compiling.tuner import MAX_CANDIDATES, Tuner
 from tapwise_export.errors import BrokenExecutableError, CompileError, DoesNotFitError, summary
 from tapwise_export.program import Program
-from tapwise_export.runnable import Executable, core_count
+from tapwise_export.runnable import Executable
 from tapwise_lowering.dtypes import dtype_named, full_width
+from tapwise_lowering.pieces import core_count
 from tapwise_lowering.signature import shape_at
 
 _PARTS = ("main", "prepare")
@@ -108,11 +109,11 @@ def _serialized(compiled: Any) -> Any:
 
 
 def compile_traced(
-    traced: Any, device: Device, what: str, remedy: str = "", one_run: bool = False, in_pieces: bool = False
+    traced: Any, device: Device, what: str, remedy: str = "", one_run: bool = False, pieces: int = 1
 ) -> Any:
     """Call it inside `full_width()`. `what` names it in an error, and `remedy` is for one too large."""
     try:
-        compiled = compiler.compiled(traced, device.target.platform, one_run, in_pieces)
+        compiled = compiler.compiled(traced, device.target.platform, one_run, pieces)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise _does_not_fit(device, what, summary(error, lines=1), remedy) from None

@@ -8,15 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from numpy.typing import NDArray
 
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.errors import InputError
-from tapwise_server.training.step import Controls, State, Step
+from tapwise_server.training import piecewise
+from tapwise_server.training.step import Arrays, Controls, State, Step, Tensors
 
-Arrays = dict[str, NDArray[Any]]
-Compile = Callable[[Any], Any]
-"""From what `jit(...).trace` gives to an executable."""
+Compile = Callable[..., Any]
+"""From what `jit(...).trace` gives, and any `pieces=`, to an executable."""
 OPTIMIZER = "optimizer:"
 """In a checkpoint, before all that is not a weight."""
 
@@ -63,15 +62,19 @@ class Learner:
 
     def prepare(self, batch: Mapping[str, Any]) -> Any:
         """The step's executable for a batch like this one."""
-        train = jax.jit(
-            partial(self._step.train, self._platform), donate_argnums=0, out_shardings=self._whole
-        )
-        return self._executable("train", train, batch, self._controls(0, 1, 0, 0, True))
+        return self._executable("train", self._compile_step, batch)
+
+    def _compile_step(self, state: State, fixed: Tensors, batch: Tensors) -> Any:
+        step, arguments = self._step, (state, fixed, batch, self._abstract(self._controls(0, 1, 0, 0, True)))
+        on_one_cpu = self._platform == "cpu" and self._mesh.size == 1
+        if on_one_cpu and (count := piecewise.count(step, state, fixed, batch)) > 1:
+            return piecewise.Piecewise.compiled(step, count, arguments, self._compile)
+        train = jax.jit(partial(step.train, self._platform), donate_argnums=0, out_shardings=self._whole)
+        return self._compile(train.trace(*arguments))
 
     def advance(self, batch: Arrays, rate: float, share: float, step: int, turn: int, is_last: bool) -> Array:
         """Starts one batch without waiting. Gives [its share of the loss, the gradient's norm]."""
-        executable = self._executables.get(("train", _rows(batch))) or self.prepare(batch)
-        controls = self._controls(rate, share, step, turn, is_last)
+        executable, controls = self.prepare(batch), self._controls(rate, share, step, turn, is_last)
         with full_width():
             self._state, figures = executable(self._state, self._fixed, batch, controls)
         result: Array = figures
@@ -79,19 +82,20 @@ class Learner:
 
     def validate(self, batch: Arrays, rows: int) -> Arrays:
         function = jax.jit(partial(self._step.validate, self._platform, rows), out_shardings=self._whole)
-        executable = self._executable(f"validate {rows}", function, batch)
+        executable = self._executable(
+            f"validate {rows}", lambda *likes: self._compile(function.trace(*likes)), batch
+        )
         with full_width():
             counts = executable(self._state, self._fixed, batch)
             return {name: np.asarray(count).astype(np.float64) for name, count in counts.items()}
 
-    def _executable(self, purpose: str, function: Any, batch: Mapping[str, Any], *more: Any) -> Any:
+    def _executable(self, purpose: str, make: Callable[..., Any], batch: Mapping[str, Any]) -> Any:
         if (key := (purpose, _rows(batch))) not in self._executables:
             # A batch that does not divide is never padded: every device then computes all of it.
             split = PartitionSpec("rows") if _rows(batch) % self._mesh.size == 0 else PartitionSpec()
             rows = self._abstract(dict(batch), NamedSharding(self._mesh, split))
             with full_width():
-                state, fixed, *rest = self._abstract((self._state, self._fixed, *more))
-                self._executables[key] = self._compile(function.trace(state, fixed, rows, *rest))
+                self._executables[key] = make(*self._abstract((self._state, self._fixed)), rows)
         return self._executables[key]
 
     def _controls(self, rate: float, share: float, step: int, turn: int, is_last: bool) -> Controls:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from tapwise_lowering import ops
 from tapwise_lowering.dtypes import accumulator, is_float
 from tapwise_lowering.errors import InputError
+from tapwise_lowering.taps.arrays import total as summed
 from tapwise_server.training.recipe import Loss
 
 LABEL, VALID = "label:", "valid:"
@@ -103,13 +105,19 @@ def _class_weights(loss: Loss, y: Array) -> Array:
     return jnp.asarray(weights, y.dtype)
 
 
-def _share(total: Array, count: Array) -> Array:
-    """A batch in which nothing counts teaches nothing, where PyTorch would give NaN."""
-    return total / jnp.where(count > 0, count, 1).astype(total.dtype)
+class Mean(NamedTuple):
+    """Both are sums over the rows, and the divisor depends on the labels alone."""
+
+    total: Array
+    divisor: Array
+
+    @classmethod
+    def of(cls, values: Array) -> "Mean":
+        return cls(values.sum(), jnp.asarray(values.size))
 
 
-def _mean(values: Array, pair: Pair) -> Array:
-    return _share(jnp.where(pair.valid, values, 0).sum(), pair.valid.sum())
+def _mean(values: Array, pair: Pair) -> Mean:
+    return Mean(jnp.where(pair.valid, values, 0).sum(), pair.valid.sum())
 
 
 def _log(probabilities: Array) -> Array:
@@ -117,35 +125,35 @@ def _log(probabilities: Array) -> Array:
     return jnp.where(positive, jnp.log(jnp.where(positive, probabilities, 1)), _LEAST_LOG)
 
 
-def _cross_entropy(loss: Loss, pair: Pair) -> Array:
+def _cross_entropy(loss: Loss, pair: Pair) -> Mean:
     logs = _log(pair.y) if loss.logits is False else jax.nn.log_softmax(pair.y, 1)
     weighted = pair.target * by_class(_class_weights(loss, pair.y), pair.y)
     count = weighted.sum() if pair.exclusive else pair.valid[:, 0].sum()  # PyTorch's, for soft labels
-    return _share(-jnp.where(weighted != 0, weighted * logs, 0).sum(), count)
+    return Mean(-jnp.where(weighted != 0, weighted * logs, 0).sum(), count)
 
 
-def _binary_cross_entropy(loss: Loss, pair: Pair) -> Array:
+def _binary_cross_entropy(loss: Loss, pair: Pair) -> Mean:
     y, target = pair.y, pair.target
     yes, no = (_log(y), _log(1 - y)) if loss.logits is False else map(jax.nn.log_sigmoid, (y, -y))
     return _mean(-(target * yes + (1 - target) * no), pair)
 
 
-def _dice(loss: Loss, pair: Pair) -> Array:
+def _dice(loss: Loss, pair: Pair) -> Mean:
     shares, axes = pair.y, tuple(range(2, pair.y.ndim))
     if loss.logits is not False:
         shares = jax.nn.softmax(shares, 1) if pair.exclusive else jax.nn.sigmoid(shares)
     shares = jnp.where(pair.valid, shares, 0)
     overlap, both = (shares * pair.target).sum(axes), (shares + pair.target).sum(axes)
     misses = (1 - (2 * overlap + _DICE_SMOOTHING) / (both + _DICE_SMOOTHING)) * _class_weights(loss, pair.y)
-    return misses[:, int(not loss.include_background and misses.shape[1] > 1) :].mean()
+    return Mean.of(misses[:, int(not loss.include_background and misses.shape[1] > 1) :])
 
 
-def _l1(loss: Loss, pair: Pair) -> Array:
+def _l1(loss: Loss, pair: Pair) -> Mean:
     difference = pair.y - pair.target
     return _mean(difference * jnp.sign(difference), pair)  # no gradient at 0, as in PyTorch
 
 
-_LOSSES: dict[str, Callable[[Loss, Pair], Array]] = {
+_LOSSES: dict[str, Callable[[Loss, Pair], Mean]] = {
     "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _binary_cross_entropy,
     "dice": _dice,
@@ -154,11 +162,25 @@ _LOSSES: dict[str, Callable[[Loss, Pair], Array]] = {
 }
 
 
-def total(terms: Sequence[Term], outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> Array:
-    def value(term: Term) -> Array:
-        if term.loss.name == "model":
-            own = outputs[term.output]
-            return own.astype(accumulator(own.dtype)).mean()
-        return _LOSSES[term.loss.name](term.loss, aligned(term, outputs, batch))
+def mean_of(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> Mean:
+    if term.loss.name == "model":
+        own = outputs[term.output]
+        return Mean.of(own.astype(accumulator(own.dtype)))
+    return _LOSSES[term.loss.name](term.loss, aligned(term, outputs, batch))
 
-    return sum((term.loss.weight * value(term) for term in terms[1:]), terms[0].loss.weight * value(terms[0]))
+
+def total(
+    terms: Sequence[Term],
+    outputs: Mapping[str, Array],
+    batch: Mapping[str, Array],
+    divisors: Sequence[Array] | None = None,
+) -> Array:
+    """With the `divisors` of a larger batch, it is these rows' part of that batch's loss."""
+
+    def value(number: int, term: Term) -> Array:
+        mean = mean_of(term, outputs, batch)
+        count = mean.divisor if divisors is None else divisors[number]
+        # A batch in which nothing counts teaches nothing, where PyTorch would give NaN.
+        return term.loss.weight * (mean.total / jnp.where(count > 0, count, 1).astype(mean.total.dtype))
+
+    return summed(starmap(value, enumerate(terms)))

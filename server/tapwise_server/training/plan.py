@@ -22,7 +22,7 @@ from tapwise_server.training.data.contents import Contents
 from tapwise_server.training.data.tensor_feed import Bound, TensorFeed
 from tapwise_server.training.parts import Parts
 from tapwise_server.training.recipe import MAX_STEPS, Loss, Recipe
-from tapwise_server.training.step import Objective, Step
+from tapwise_server.training.step import Objective, Step, sizes_of
 
 _VALIDATIONS = 20
 """By default, no more than about this many in a job."""
@@ -147,17 +147,13 @@ def _batch_sizes(rows: int, recipe: Recipe, steps: int) -> list[int]:
     return [min(rows, recipe.batch_size), *[short] * bool(short)]
 
 
-def _sizes(graph: Graph, batch: Mapping[str, ShapeDtypeStruct]) -> dict[str, int]:
-    return signature.bind(graph, {spec.name: batch[spec.name].shape for spec in graph.inputs})
-
-
 def _objective(
     graph: Graph, wanted: tuple[Loss, ...], layout: Layout | None, part: Part, rows: int
 ) -> tuple[Objective, list[str]]:
     """Also the metrics that it gives."""
     batch = part.batch(rows)
     try:
-        sizes = _sizes(graph, batch)
+        sizes = sizes_of(graph, batch)
     except InputError as error:
         raise InputError(f"a batch of {rows} does not fit the model: {error}") from None
     outputs = {s.name: ShapeDtypeStruct(signature.shape_at(s, sizes), s.dtype) for s in graph.outputs}

@@ -1,6 +1,6 @@
 """The training step and the validation step, as pure functions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -8,13 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.dtypes import DType, accumulator
 from tapwise_lowering.graph import Graph
 from tapwise_lowering.interpreter import interpret
+from tapwise_lowering.passes.equations import multiply_adds
 from tapwise_lowering.passes.rewriting import Rewriter
 from tapwise_lowering.precision import products_in
+from tapwise_lowering.signature import bind, shape_at
+from tapwise_lowering.taps.arrays import total
 from tapwise_lowering.tuning import tuned_for
 from tapwise_server.training import losses, metrics, optimizers
 from tapwise_server.training.losses import Term
@@ -22,6 +26,8 @@ from tapwise_server.training.recipe import Recipe
 
 T = TypeVar("T")
 Tensors = dict[str, Array]
+Arrays = dict[str, NDArray[Any]]
+"""The same, on the host."""
 
 
 class State(NamedTuple):
@@ -44,6 +50,12 @@ class Controls(NamedTuple):
     is_last: Any
     counter: Any
     """Four uint32: the halves of the seed, the step, and the batch within it."""
+
+
+class Found(NamedTuple):
+    loss: Array
+    gradients: Tensors
+    buffers: Tensors
 
 
 @dataclass(frozen=True)
@@ -71,25 +83,58 @@ class Step:
             jax.tree.map(jnp.zeros_like, parameters) if self.recipe.accumulate > 1 else {},
         )
 
-    def stored(self, parameters: Tensors) -> Tensors:
-        return {name: value.astype(self.learned[name]) for name, value in parameters.items()}
+    def _weights(self, state: State, fixed: Tensors) -> Tensors:
+        """As the model stores them."""
+        learned = {name: value.astype(self.learned[name]) for name, value in state.parameters.items()}
+        return fixed | state.buffers | learned
 
     def train(
         self, platform: str, state: State, fixed: Tensors, batch: Tensors, controls: Controls
     ) -> tuple[State, Array]:
         """The new state, and [this batch's share of the loss, the gradient's norm]."""
+        return self.update(state, [self.gradients(platform, state, fixed, batch, controls)], controls)
+
+    def gradients(
+        self,
+        platform: str,
+        state: State,
+        fixed: Tensors,
+        batch: Tensors,
+        controls: Controls,
+        divisors: Sequence[Array] | None = None,
+    ) -> Found:
+        """Of a batch or, given the whole batch's `divisors`, of one piece of it."""
         key = jax.random.wrap_key_data(controls.counter[:2], impl="threefry2x32")
         key = jax.random.fold_in(jax.random.fold_in(key, controls.counter[2]), controls.counter[3])
 
         def loss_of(parameters: Tensors) -> tuple[Array, Tensors]:
-            weights = fixed | state.buffers | self.stored(parameters)
+            weights = self._weights(state._replace(parameters=parameters), fixed)
             outputs, updates = _call(self.training.graph, weights, batch, key)
-            return losses.total(self.training.terms, outputs, batch), updates
+            return losses.total(self.training.terms, outputs, batch, divisors), updates
 
         with products_in(self.recipe.precision):
             differentiated = partial(jax.value_and_grad(loss_of, has_aux=True), state.parameters)
-            (loss, updates), gradients = self._tuned(platform, differentiated)
-        state = state._replace(buffers={name: updates[name] for name in state.buffers})
+            (loss, updates), gradients = self._tuned(platform, differentiated, divisors is not None)
+        return Found(loss, gradients, {name: updates[name] for name in state.buffers})
+
+    def divisors(self, batch: Tensors) -> list[Array]:
+        """What each loss divides by."""
+        graph = self.training.graph
+        outputs = {s.name: jnp.zeros(shape_at(s, sizes_of(graph, batch)), s.dtype) for s in graph.outputs}
+        return [losses.mean_of(term, outputs, batch).divisor for term in self.training.terms]
+
+    def work(self, state: State, fixed: Tensors, batch: Tensors) -> int:
+        """The multiply-adds of the forward pass."""
+
+        def forward(state: State, fixed: Tensors, batch: Tensors) -> Tensors:
+            return _call(self.training.graph, self._weights(state, fixed), batch, None)[0]
+
+        with tuned_for("cpu", self.shortcuts):
+            return multiply_adds(jax.make_jaxpr(forward)(state, fixed, batch).jaxpr)
+
+    def update(self, state: State, pieces: Sequence[Found], controls: Controls) -> tuple[State, Array]:
+        loss, gradients = jax.tree.map(lambda *parts: total(parts), *(piece[:2] for piece in pieces))
+        state = state._replace(buffers=pieces[0].buffers)  # a model that changes any is never in pieces
         if state.gathered:
             loss *= controls.share.astype(loss.dtype)
             summed = jax.tree.map(
@@ -97,19 +142,21 @@ class Step:
             )
             state, norm = lax.cond(
                 controls.is_last,
-                lambda: self._update(state, summed, controls.rate),
+                lambda: self._moved(state, summed, controls.rate),
                 lambda: (state._replace(gathered=summed), jnp.zeros((), jnp.float32)),
             )
         else:
-            state, norm = self._update(state, gradients, controls.rate)
+            state, norm = self._moved(state, gradients, controls.rate)
         return state, jnp.stack([loss, norm.astype(loss.dtype)])
 
-    def _tuned(self, platform: str, function: Callable[[], T]) -> T:
+    def _tuned(self, platform: str, function: Callable[[], T], in_pieces: bool = False) -> T:
         """By the cost rules, never by timing: a job must resume to the same bits."""
         with tuned_for(platform, self.shortcuts):
-            return Rewriter(platform, Chooser(self.shortcuts, prepared=False)).call(function)
+            return Rewriter(platform, Chooser(self.shortcuts, prepared=False, in_pieces=in_pieces)).call(
+                function
+            )
 
-    def _update(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
+    def _moved(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
         gradients, norm = optimizers.clipped(gradients, self.recipe)
         moves, optimizer = optimizers.direction(self.recipe.optimizer).update(
             gradients, state.optimizer, state.parameters
@@ -123,12 +170,16 @@ class Step:
     def validate(self, platform: str, rows: int, state: State, fixed: Tensors, batch: Tensors) -> Tensors:
         """The counts of the first `rows`. Any others only fill a batch whose size the model fixes."""
         assert self.validation is not None
-        weights = fixed | state.buffers | self.stored(state.parameters)
+        weights = self._weights(state, fixed)
         # In full precision, as the new version will be served.
         outputs, _ = self._tuned(platform, partial(_call, self.validation.graph, weights, batch, None))
         if rows < len(next(iter(batch.values()))):
             outputs, batch = jax.tree.map(lambda a: a[:rows] if a.ndim else a, (outputs, batch))
         return metrics.counts(self.validation.terms, outputs, batch)
+
+
+def sizes_of(graph: Graph, batch: Mapping[str, Any]) -> dict[str, int]:
+    return bind(graph, {spec.name: batch[spec.name].shape for spec in graph.inputs})
 
 
 def _call(graph: Graph, weights: Tensors, batch: Tensors, key: Array | None) -> tuple[Tensors, Tensors]:

@@ -29,6 +29,7 @@ from tapwise_server.training import plan as planning
 from tapwise_server.training import spelling
 from tapwise_server.training.learner import Learner
 from tapwise_server.training.loop import Loop, Notes, Trained
+from tapwise_server.training.piecewise import Piecewise
 from tapwise_server.training.plan import Plan, Subject
 from tapwise_server.training.recipe import Recipe
 from tapwise_server.validation import validate
@@ -135,23 +136,24 @@ def _compile_only(plan: Plan, bundle: Bundle, device: Device, context: Context) 
     """For one device, and its share of a batch."""
     context.progress(0, 1, f"the training step for {device.target.name}")
     full, count, started = plan.batch_sizes[0], plan.recipe.devices or 1, time.perf_counter()
-    rows, learner = (
-        full if full % count else full // count,
-        Learner(plan.step, [device.handle], _compiler(device)),
-    )
+    rows = full if full % count else full // count
+    learner = Learner(plan.step, [device.handle], _compiler(device))
     weights = bundle.manifest.weights.items()
     learner.outline({name: jax.ShapeDtypeStruct(w.shape, dtype_named(w.dtype)) for name, w in weights})
     compiled = learner.prepare(plan.parts.training.batch(rows))
     context.progress(1, 1, "done")
+    in_pieces = isinstance(compiled, Piecewise)
+    main, working = (compiled.update, compiled.working_bytes) if in_pieces else (compiled, 0)
+    peak = executable.peak_memory(main)
     return {
         "model": plan.recipe.model,
         "target": device.target.name,
         "fits": True,
         "ran": False,
         "rows": rows,
-        "peak_memory_bytes": executable.peak_memory(compiled),
+        "peak_memory_bytes": peak and peak + working,
         "device_memory_bytes": device.memory,
-        "estimated_seconds": executable.estimated_seconds(compiled),
+        "estimated_seconds": None if in_pieces else executable.estimated_seconds(compiled),
         "compile_seconds": time.perf_counter() - started,
     }
 
