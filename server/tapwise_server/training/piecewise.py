@@ -12,15 +12,12 @@ from tapwise_lowering import pieces
 from tapwise_lowering.dtypes import full_width
 from tapwise_server.training.step import Arrays, Controls, State, Step, Tensors, sizes_of
 
-_PASSES_OVER_WEIGHTS = 2
-"""Beside inference: a piece also writes a gradient for each weight, which is then read again."""
-
 
 def count(step: Step, state: State, fixed: Tensors, batch: Tensors) -> int:
     graph = step.training.graph
     if not graph.separate_rows:
         return 1
-    weights = _PASSES_OVER_WEIGHTS * sum(array.size for array in (state.parameters | fixed).values())
+    weights = sum(array.size for array in (state.parameters | fixed).values())
     return pieces.count(graph, sizes_of(graph, batch), step.work(state, fixed, batch), weights)
 
 
