@@ -16,6 +16,8 @@ from benchmarks.cases import Case
 from tapwise_lowering import ops
 
 Array = NDArray[np.float32]
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge"}
+"""PyTorch's names → those of JAX and ONNX."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def plain_jax(setup: Setup) -> Directions:
 
     if setup.case.op == "pad":
         widths = layout([0, 0, *arguments["pad"][::2]])
-        mode = {"reflect": "reflect", "replicate": "edge"}[arguments["mode"]]
+        mode = _PAD_MODES[arguments["mode"]]
         return _in_jax(setup, lambda x: jnp.pad(x, [(n, n) for n in widths], mode))
     shape, antialias = layout(setup.grad.shape), arguments.get("antialias", False)
     return _in_jax(setup, lambda x: jax.image.resize(x, shape, arguments["mode"], antialias))
@@ -115,11 +117,8 @@ def onnx_runtime(setup: Setup) -> Directions:
 
     arguments, helper = setup.case.arguments, onnx.helper
     if setup.case.op == "pad":
-        mode = {"reflect": "reflect", "replicate": "edge"}[arguments["mode"]]
-        node, values = (
-            helper.make_node("Pad", ["x", "n"], ["y"], mode=mode),
-            [0, 0, *arguments["pad"][::2]] * 2,
-        )
+        node = helper.make_node("Pad", ["x", "n"], ["y"], mode=_PAD_MODES[arguments["mode"]])
+        values = [0, 0, *arguments["pad"][::2]] * 2
     else:
         attributes: dict[str, Any] = {"mode": "cubic" if arguments["mode"] == "bicubic" else "linear"}
         if arguments["mode"] == "nearest":
@@ -128,10 +127,8 @@ def onnx_runtime(setup: Setup) -> Directions:
             attributes["coordinate_transformation_mode"] = "align_corners"
         if arguments.get("antialias"):
             attributes |= {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
-        node, values = (
-            helper.make_node("Resize", ["x", "", "", "n"], ["y"], **attributes),
-            list(setup.grad.shape),
-        )
+        node = helper.make_node("Resize", ["x", "", "", "n"], ["y"], **attributes)
+        values = list(setup.grad.shape)
     x, y = (
         helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, a.shape)
         for n, a in (("x", setup.x), ("y", setup.grad))

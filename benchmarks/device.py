@@ -77,20 +77,10 @@ def main() -> None:
     accelerator = None if options.platform == "cpu" else hardware.require_attached(options.platform)
     with tempfile.TemporaryDirectory() as folder:
         bundle = options.bundle or Path(folder) / "unet"
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.device",
-            "cpu",
-            "--bundle",
-            str(bundle),
-            "--prepare",
-            folder,
-        ]
+        target = accelerator.target.name if accelerator else "cpu"
+        command = [sys.executable, "-m", "benchmarks.device", "cpu", "--bundle", str(bundle)]
         environment = {**os.environ, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-        subprocess.run(
-            [*command, accelerator.target.name if accelerator else "cpu"], env=environment, check=True
-        )
+        subprocess.run([*command, "--prepare", folder, target], env=environment, check=True)
         if accelerator is None:
             compare(Path(folder), Bundle(bundle), devices.CPU)
             return

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 import tapwise
-from benchmarks.processes import started
+from benchmarks.processes import serving, working
 from tapwise import transfers
 from tapwise.jobs import ACTIVE, Job
 from tapwise.remote import Remote, route
@@ -101,17 +101,13 @@ def main() -> None:
     options = parser.parse_args()
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
-        os.environ["TAPWISE_DATA_DIR"] = str(folder / "data")
         model, dynamic = torch.nn.Upsample(scale_factor=2, mode="bilinear"), {"input": {0: "batch"}}
         small = tapwise.export(
             model, (torch.randn(2, 1, 8, 8),), folder / "small", dynamic=dynamic, formats=[]
         )
-        server, line = held.enter_context(
-            started("serve", "--host", "127.0.0.1", "--port", "0", "--no-worker")
-        )
-        remote = Remote(line.split()[-1], os.environ.get("TAPWISE_TOKEN"))
-        running = (held.enter_context(started("worker")) for _ in range(options.workers))
-        workers = {line.split()[1]: process for process, line in running}
+        server, url = held.enter_context(serving(folder, "--no-worker"))
+        remote = Remote(url, os.environ.get("TAPWISE_TOKEN"))
+        workers = held.enter_context(working(folder, options.workers))
         succeeded(remote, *transfers.push(remote, small.path, "small", {})["jobs"])
         time_to_start(remote, options.jobs)
         throughput(remote, options.jobs)

@@ -27,7 +27,7 @@ import psutil
 
 import tapwise
 from benchmarks import load
-from benchmarks.processes import serving, started
+from benchmarks.processes import serving, working
 
 CLIENTS = 16
 KINDS = {"binary": 55, "json": 15, "gzip": 5, "backward": 10, "bad shape": 4, "cut": 4, "metadata": 7}
@@ -40,10 +40,8 @@ class Case:
     def __init__(self, models: list[Any], rows: int, side: int) -> None:
         import torch
 
-        x, grad = (
-            torch.randn(rows, 3, side, side, requires_grad=True),
-            torch.randn(rows, 3, 2 * side, 2 * side),
-        )
+        x = torch.randn(rows, 3, side, side, requires_grad=True)
+        grad = torch.randn(rows, 3, 2 * side, 2 * side)
         self.x, self.grad = x.detach().numpy(), grad.numpy()
         self.outputs = [model(x).detach().numpy() for model in models]
         self.grads = [torch.autograd.grad(model(x), x, grad)[0].numpy() for model in models]
@@ -135,11 +133,7 @@ def main() -> None:
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
         server, url = held.enter_context(serving(folder, "--no-worker", "--max-queue=64"))
-        running = (
-            held.enter_context(started("worker", "--target=cpu", "--data-dir", folder / "data"))
-            for _ in range(2)
-        )
-        workers, client = {line.split()[1]: process for process, line in running}, tapwise.Client(url)
+        workers, client = held.enter_context(working(folder, 2, "--target=cpu")), tapwise.Client(url)
         dynamic, address = {"input": {0: "batch", 2: "height", 3: "width"}}, url.removeprefix("http://")
         for number, model in enumerate(models):
             bundle = tapwise.export(

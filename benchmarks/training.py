@@ -4,12 +4,10 @@ Each contender has a process of its own, with the same allocator settings, and t
 """
 
 import argparse
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +16,7 @@ import numpy as np
 import psutil
 
 import tapwise
-from benchmarks.processes import peak_memory, serving
-from tapwise_export.allocator import keep_freed_memory
+from benchmarks.processes import in_new_process, peak_memory, serving
 
 WIDTH, BATCH, SIZE, ROWS = 16, 8, 128, 64
 RECIPE: dict[str, Any] = {
@@ -78,25 +75,12 @@ def eager(folder: Path, steps: int, channels_last: bool) -> Run:
 
 def bare(folder: Path, steps: int) -> Run:
     """The job's compiled step on one batch, with no data, events or checkpoints."""
-    import jax
+    from benchmarks.steps import loaded
+    from tapwise_export.compiling import devices
 
-    from tapwise_export.compiling import devices, executable
-    from tapwise_server.training import plan, spelling
-    from tapwise_server.training.data import contents
-    from tapwise_server.training.learner import Learner
-    from tapwise_server.training.recipe import Recipe
-    from tapwise_server.validation import validate
-
-    bundle, columns = tapwise.load(folder / "unet"), _batch(folder)
-    recipe = validate(Recipe, spelling.written_out({"model": "", "dataset": "", "steps": steps, **RECIPE}))
-    made = plan.make(recipe, plan.Subject.of(bundle), contents.of(folder / "data.npz", 10, 1 << 30))
-    compiler = partial(executable.compile_traced, device=devices.CPU, what="the step")
-    learner = Learner(made.step, jax.devices()[:1], compiler)
-    learner.load(bundle.weights)
-    likes = made.parts.training.batch(BATCH).items()
-    batch = {
-        name: array.astype(like.dtype) for (name, like), array in zip(likes, columns.values(), strict=True)
-    }
+    bundle, columns = tapwise.load(folder / "unet"), _batch(folder).values()
+    learner, likes = loaded(bundle, folder / "data.npz", {"steps": steps, **RECIPE}, devices.CPU)
+    batch = {name: array.astype(likes[name].dtype) for name, array in zip(likes, columns, strict=True)}
     return _timed(lambda: np.asarray(learner.advance(batch, 1e-3, 1, 0, 0, True))[0], steps)
 
 
@@ -111,11 +95,6 @@ def job(client: tapwise.Client, server: psutil.Process, dataset: str, steps: int
     submitted.wait()
     done = told[-1]["progress"]["step"] - told[0]["progress"]["step"]
     return Run(done / (told[-1]["at"] - told[0]["at"]), peak, told[0]["progress"]["losses"][0])
-
-
-def _alone(function: Callable[..., Run], *arguments: Any) -> Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as process:
-        return process.submit(function, *arguments).result()
 
 
 def main() -> None:
@@ -135,9 +114,9 @@ def main() -> None:
                 compiling.wait()
             contenders = {
                 "A job": partial(job, client, server, client.upload_dataset(folder / "data.npz"), steps),
-                "Its bare step": partial(_alone, bare, folder, steps),
-                "Eager PyTorch": partial(_alone, eager, folder, steps, False),
-                "Eager PyTorch, channels-last": partial(_alone, eager, folder, steps, True),
+                "Its bare step": partial(in_new_process, bare, folder, steps),
+                "Eager PyTorch": partial(in_new_process, eager, folder, steps, False),
+                "Eager PyTorch, channels-last": partial(in_new_process, eager, folder, steps, True),
             }
             rounds = [{name: run() for name, run in contenders.items()} for _ in range(options.rounds)]
     losses = [run.first_loss for runs in rounds for run in runs.values()]
@@ -145,10 +124,8 @@ def main() -> None:
         raise SystemExit(f"the first losses differ: {losses}")
     print("| | Steps a second | Each round | Peak memory |\n|---|---|---|---|")
     for name in contenders:
-        rates, peak = (
-            [runs[name].steps_a_second for runs in rounds],
-            max(runs[name].peak_bytes for runs in rounds),
-        )
+        rates = [runs[name].steps_a_second for runs in rounds]
+        peak = max(runs[name].peak_bytes for runs in rounds)
         each = ", ".join(f"{rate:.2f}" for rate in rates)
         print(f"| {name} | {statistics.median(rates):.2f} | {each} | {peak / 2**20:.0f} MiB |")
     overheads = [runs["Its bare step"].steps_a_second / runs["A job"].steps_a_second - 1 for runs in rounds]

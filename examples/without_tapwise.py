@@ -35,10 +35,8 @@ def at_shapes(artifact: bytes, arrays: list[np.ndarray]) -> bytes:
 
 
 def main(bundle: Path) -> None:
-    manifest, sample = (
-        json.loads((bundle / "manifest.json").read_text()),
-        load_file(bundle / "sample.safetensors"),
-    )
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    sample = load_file(bundle / "sample.safetensors")
     inputs = {spec["name"]: sample[f"input.{spec['name']}"] for spec in manifest["signature"]["inputs"]}
     expected = sample[f"output.{manifest['signature']['outputs'][0]['name']}"]
 

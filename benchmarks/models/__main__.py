@@ -5,44 +5,41 @@ turns. Peak memory is that whole process's while it runs, compiling apart. Infer
 """
 
 import argparse
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks.models import files, seat, tables
-from benchmarks.models.contenders import CONTENDERS, EAGER, TAPWISE, Task, compile_forward
+from benchmarks.models.contenders import (
+    COMPILED,
+    CONTENDERS,
+    EAGER,
+    ONNX_RUNTIME,
+    TAPWISE,
+    Task,
+    compile_forward,
+)
 from benchmarks.models.tables import Figures, Row
-from tapwise_export.allocator import keep_freed_memory
+from benchmarks.processes import in_new_process, new_process
 
 MODELS = ("U-Net", "ResNet-50", "SegFormer-B0", "DINOv2-small", "EDSR", "SegResNet")
+"""The names in `suite`, which is not imported here since it needs torch."""
 TOLERANCES = {"inference": 1e-4, "training": 2e-2}
 """Of the outputs, and of the losses before and after a step. Adam's first step magnifies rounding."""
 _PAUSE_SECONDS = 0.15
 """So that one contender's threads are asleep when the next starts."""
 
 
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory)
-
-
-def _alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    with _process() as process:
-        return process.submit(function, *arguments).result()
-
-
 def _row(mode: str, task: Task, processes: dict[str, ProcessPoolExecutor], rounds: int) -> Row:
     if mode == "inference":
-        _alone(compile_forward, task)
+        in_new_process(compile_forward, task)
     started = {}
     for name, process in processes.items():
         try:
@@ -71,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--mode", action="append", choices=list(CONTENDERS))
-    parser.add_argument("--without", action="append", default=[], choices=["ONNX Runtime", "torch.compile"])
+    parser.add_argument("--without", action="append", default=[], choices=[ONNX_RUNTIME, COMPILED])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="Keep the bundles here, and use those that it has.")
@@ -82,14 +79,14 @@ def main() -> None:
         for model in options.model or MODELS:
             folder = (options.folder or Path(scratch)) / model
             try:
-                batches = _alone(files.write, model, folder)
+                batches = in_new_process(files.write, model, folder)
             except ModuleNotFoundError as missing:
                 print(f"{model} is left out: {missing}", file=sys.stderr)
                 continue
             for mode in options.mode or CONTENDERS:
                 with ExitStack() as stack:
                     names = [name for name in CONTENDERS[mode] if name not in options.without]
-                    processes = {name: stack.enter_context(_process()) for name in names}
+                    processes = {name: stack.enter_context(new_process()) for name in names}
                     for batch in batches:
                         rows.append(
                             _row(mode, Task(model, batch, folder, options.device), processes, options.rounds)

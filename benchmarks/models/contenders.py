@@ -61,11 +61,8 @@ def tapwise_inference(task: Task) -> Ready:
     from tapwise_export.compiling.shelf import FolderShelf
     from tapwise_export.program import Program
 
-    device, bundle, shelf = (
-        _xla_device(task),
-        Bundle(task.folder / "bundle"),
-        FolderShelf(task.folder / "compiled"),
-    )
+    device, bundle = _xla_device(task), Bundle(task.folder / "bundle")
+    shelf = FolderShelf(task.folder / "compiled")
     program, x = Program(bundle.graph, bundle.manifest.weights), task.data("x")
     report = shelf.find(keys.executable_key(program, {"batch": task.batch}, device.target))
     assert report is not None
@@ -76,33 +73,15 @@ def tapwise_inference(task: Task) -> Ready:
 
 def tapwise_training(task: Task) -> Ready:
     """A job's step. It also computes the gradient's norm, which the others do not."""
+    from benchmarks.steps import loaded
     from tapwise_export.bundle import Bundle
-    from tapwise_export.compiling import executable
-    from tapwise_server.training import plan, spelling
-    from tapwise_server.training.data import contents
-    from tapwise_server.training.learner import Learner
-    from tapwise_server.training.recipe import Recipe
-    from tapwise_server.validation import validate
 
     device, bundle = _xla_device(task), Bundle(task.folder / "bundle")
     columns = {"x": task.data("x"), "y": task.data("target")}
     np.savez(path := task.folder / "rows.npz", **columns)
-    asked = {
-        "model": "",
-        "dataset": "",
-        "steps": 1,
-        "loss": "mse",
-        "optimizer": "adamw",
-        "batch_size": task.batch,
-    }
-    made = plan.make(
-        validate(Recipe, spelling.written_out(asked)), plan.Subject.of(bundle), contents.of(path, 10, 1 << 30)
-    )
-    learner = Learner(
-        made.step, [device.handle], partial(executable.compile_traced, device=device, what="the step")
-    )
-    learner.load(bundle.weights)
-    batch = dict(zip(made.parts.training.batch(task.batch), columns.values(), strict=True))
+    fields = {"steps": 1, "loss": "mse", "optimizer": "adamw", "batch_size": task.batch}
+    learner, likes = loaded(bundle, path, fields, device)
+    batch = dict(zip(likes, columns.values(), strict=True))
     return Ready(lambda: np.asarray(learner.advance(batch, RATE, 1, 0, 0, True))[0])
 
 
