@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from tapwise_export import archive
 from tapwise_server.store.database import Database
 from tapwise_server.store.tables import metadata
+from tests.archives import files_of
 from tests.services import eventually
 
 _NO_WRITER = {
@@ -25,9 +26,25 @@ _NO_WRITER = {
 TAPWISE = [sys.executable, "-m", "tapwise"]
 
 
+def command(*arguments, status=0, **options):
+    """Runs `tapwise`, which must end with that status and with no traceback."""
+    done = subprocess.run([*TAPWISE, *arguments], capture_output=True, text=True, **options)
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+    return done
+
+
 def zipped(bundle):
-    files = [path for path in sorted(bundle.path.rglob("*")) if path.is_file()]
-    return b"".join(archive.zipped((str(p.relative_to(bundle.path)), archive.chunks_of(p)) for p in files))
+    return b"".join(archive.zipped((name, [data]) for name, data in files_of(bundle.path).items()))
+
+
+def request_for(x):
+    return {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": x.tolist()}]}
+
+
+def output_of(response):
+    assert response.status_code == 200, response.text
+    (output,) = response.json()["outputs"]
+    return np.float32(output["data"]).reshape(output["shape"])
 
 
 class Api(httpx.Client):
@@ -65,9 +82,7 @@ class Api(httpx.Client):
         return [{"id": int(number), "type": kind, **json.loads(data)} for number, kind, data in found]
 
     def infer(self, model, x):
-        request = {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": x.tolist()}]}
-        (output,) = self.ok("POST", f"/v2/models/{model}/infer", json=request)["outputs"]
-        return np.array(output["data"], np.float32).reshape(output["shape"])
+        return output_of(self.post(f"/v2/models/{model}/infer", json=request_for(x)))
 
 
 class Cluster:
@@ -77,7 +92,7 @@ class Cluster:
     def __enter__(self):
         return self
 
-    def __exit__(self, failure, *_):
+    def __exit__(self, *_):
         for process in self.processes:
             with suppress(psutil.NoSuchProcess):
                 family = (
@@ -90,11 +105,11 @@ class Cluster:
             process.wait()
             print(process.args, process.log.read_text()[-3000:], sep="\n")
 
-    def start(self, command, **environment):
+    def start(self, arguments, **environment):
         log = self.folder / f"process{len(self.processes)}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
-                list(map(str, command)),
+                list(map(str, arguments)),
                 env=self.environment | environment,
                 stdout=file,
                 stderr=file,

@@ -7,6 +7,7 @@ import onnxruntime as ort
 
 
 def noise(*shape, dtype="float32", seed=0):
+    """Seeded by its shape too, unlike `support.noise`, so that a model's weights and inputs differ."""
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 

@@ -11,6 +11,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from tests.archives import files_of
+
 INPUTS = {"a": "float32", "b": "bool", "c": "int64", "d": "bfloat16", "e": "uint8", "f": "float16"}
 
 
@@ -54,12 +56,6 @@ def rehashed(files):
             manifest["files"][name] = hashlib.sha256(files[name]).hexdigest()
         files = {**files, "manifest.json": json.dumps(manifest).encode()}
     return b"".join(archive.zipped((name, [data]) for name, data in files.items()))
-
-
-def files_of(path):
-    return {
-        str(file.relative_to(path)): file.read_bytes() for file in sorted(path.rglob("*")) if file.is_file()
-    }
 
 
 def _fuzz(which, *options):

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from tapwise_export.sources.pytorch import hub_inputs
 from tapwise_export.sources.pytorch.loading import load_model
-from tests.support import Call, assert_matches, run_onnx, to_numpy
+from tests.support import Call, assert_matches, assert_verified, run_onnx, to_numpy
 
 BATCH = {0: "batch"}
 PICTURES = {0: "batch", 2: "height", 3: "width"}
@@ -24,8 +24,7 @@ class Case(NamedTuple):
 
 def assert_exported(case, bundle):
     """Every form is verified, and XLA and the ONNX file equal the model at the other shape."""
-    for form in ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward"):
-        assert bundle.manifest.formats[form].state == "verified", bundle.manifest.formats[form]
+    assert_verified(bundle)
     inputs = {name: np.resize(x.ravel()[::-1], case.other_shape) for name, x in bundle.sample_inputs.items()}
     with torch.no_grad():
         result = case.model.eval()(**(case.kwargs | {name: torch.tensor(x) for name, x in inputs.items()}))

@@ -16,6 +16,7 @@ from tapwise_export.sources.pytorch.tensors import to_numpy, to_torch
 
 HAS_LANCZOS = hasattr(torch.ops.aten, "_upsample_lanczos2d_aa")
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
 
 
 class Call(torch.nn.Module):
@@ -93,6 +94,11 @@ class Many(torch.nn.Module):
 
     def forward(self, x):
         return {name: function(x) for name, function in self.functions.items()}
+
+
+def assert_verified(bundle, forms=FORMS):
+    for form in forms:
+        assert bundle.manifest.formats[form].state == "verified", (form, bundle.manifest.formats[form])
 
 
 def run_onnx(bundle, inputs):

@@ -155,13 +155,8 @@ def test_help_has_examples_and_completion_and_loads_no_heavy_library(tapwise):
     assert [name for name in names if "Example" not in tapwise(name, "--help")[1]] == ["demo"]
     assert tapwise("export")[0] == 2
     command = [sys.executable, "-X", "importtime", "-m", "tapwise"]
-    imports = subprocess.run([*command, "export", "--help"], capture_output=True, text=True).stderr
-    assert not {line.split()[-1] for line in imports.splitlines()} & {
-        "jax",
-        "torch",
-        "numpy",
-        "httpx",
-        "sqlalchemy",
-    }
+    imports = subprocess.run([*command, "export", "--help"], capture_output=True, text=True, check=True)
+    loaded = {line.split()[-1] for line in imports.stderr.splitlines()}
+    assert loaded & {"typer", "jax", "torch", "numpy", "httpx", "sqlalchemy"} == {"typer"}
     asking = {"_TAPWISE_COMPLETE": "complete_bash", "COMP_WORDS": "tapwise do", "COMP_CWORD": "1"}
     assert subprocess.run(command, env=os.environ | asking, capture_output=True).stdout == b"doctor\n"

@@ -1,8 +1,5 @@
 """The installed command, in processes of its own."""
 
-import re
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -10,24 +7,16 @@ import torch
 import transformers
 import tritonclient.http as triton
 
+from tests.cluster import Cluster, command
 from tests.support import noise
-
-TAPWISE = [sys.executable, "-m", "tapwise"]
 
 
 @contextmanager
 def serving(bundle):
-    with subprocess.Popen(
-        [*TAPWISE, "serve", bundle, "--port", "0", "--data-dir", bundle.parent / "data"],
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as server:
-        try:
-            address = re.search(r"http://(127\.0\.0\.1:\d+)", server.stdout.readline())[1]
-            with triton.InferenceServerClient(address, network_timeout=300) as client:
-                yield client
-        finally:
-            server.terminate()
+    with Cluster({}, bundle.parent) as cluster:
+        _, api = cluster.serve(bundle, "--data-dir", bundle.parent / "data")
+        with triton.InferenceServerClient(f"127.0.0.1:{api.base_url.port}", network_timeout=300) as client:
+            yield client
 
 
 @pytest.mark.parametrize(
@@ -40,7 +29,7 @@ def test_dinov2_answers_tritonclient(tmp_path, name):
         )
         transformers.Dinov2Model(config).save_pretrained(name := str(tmp_path / "checkpoint"))
     shape = "pixel_values=batch:2,3,224,224"
-    subprocess.run([*TAPWISE, "export", f"hf:{name}", "-o", tmp_path / "dino", "--input", shape], check=True)
+    command("export", f"hf:{name}", "-o", tmp_path / "dino", "--input", shape)
     model = transformers.AutoModel.from_pretrained(name).eval()
     with serving(tmp_path / "dino") as client:
         for batch in (1, 3):

@@ -3,7 +3,6 @@
 import base64
 import gzip
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -16,19 +15,13 @@ from PIL import Image, ImageOps
 import tapwise
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
-from tests.cluster import TAPWISE, Api
+from tests.cluster import Api, command
 from tests.models import Net
 from tests.pictures import nifti, opened, photo, saved, scan, sideways
 from tests.support import assert_matches, in_torch, noise
 
 MODEL = "from torch import nn\ndef build():\n    return nn.Conv2d(3, 4, 3, padding=1)\n"
 PROCESSING = "input: {fit: resize, mean: 0.5, std: 0.25}\noutput: {kind: classes, classes: [a, b, c, d]}\n"
-
-
-def command(folder, *arguments, status=0):
-    done = subprocess.run([*TAPWISE, *arguments], cwd=folder, capture_output=True, text=True)
-    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
-    return done
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +37,8 @@ def made(tmp_path_factory):
     (folder / "processing.yaml").write_text(PROCESSING)
     (folder / "phone.jpg").write_bytes(sideways(photo(400, 300)))
     arguments = ["--weights=a.ckpt", "--processing=processing.yaml", "--sample=phone.jpg", "--formats=onnx"]
-    done = command(
-        folder,
-        "export",
-        "model.py:build",
-        "-o",
-        "masks",
-        "--input=input=batch:2,3,h:32:16..64%8,48",
-        *arguments,
-    )
+    signature = "--input=input=batch:2,3,h:32:16..64%8,48"
+    done = command("export", "model.py:build", "-o", "masks", signature, *arguments, cwd=folder)
     assert "travels with the bundle" in done.stderr
     for name, shape, processing in (
         (
@@ -90,8 +76,8 @@ def test_a_photo(made, api):
     folder, models = made
     data, url = (folder / "phone.jpg").read_bytes(), str(api.base_url)
     expected, bundle = expected_mask(models["masks"], data), tapwise.load(folder / "masks")
-    command(folder, "run", "masks", "phone.jpg", "-o", "run.png")
-    command(folder, "infer", "masks@1", "--input", "input=phone.jpg", "-o", "infer.png", "--url", url)
+    command("run", "masks", "phone.jpg", "-o", "run.png", cwd=folder)
+    command("infer", "masks@1", "--input", "input=phone.jpg", "-o", "infer.png", "--url", url, cwd=folder)
     posted = api.post(
         "/v2/models/masks/infer", content=data, headers={"Content-Type": "application/x-www-form-urlencoded"}
     )
@@ -108,8 +94,9 @@ def test_a_photo(made, api):
         with pytest.raises(tapwise.GuardError):
             bundle.run({"input": noise(1, 3, height, 48)})
     np.save(folder / "x.npy", x := noise(2, 3, 32, 48))
-    command(folder, "infer", "masks", "--input", "input=x.npy", "-o", "y.npz", "--url", url)
-    assert ".npz" in command(folder, "run", "masks", "--input", "input=x.npy", "-o", "y.npy", status=1).stderr
+    command("infer", "masks", "--input", "input=x.npy", "-o", "y.npz", "--url", url, cwd=folder)
+    refused = command("run", "masks", "--input", "input=x.npy", "-o", "y.npy", status=1, cwd=folder)
+    assert ".npz" in refused.stderr
     assert_matches(np.load(folder / "y.npz")["output"], in_torch(models["masks"], x))
 
 
@@ -118,7 +105,7 @@ def test_a_volume(made, api):
     (folder / "ct.nii.gz").write_bytes(data := gzip.compress((volume := scan(20, 14, 11)).to_bytes()))
     x = (torch.tensor(volume.get_fdata(dtype=np.float32)).clip(-500, 500) + 500) / 1000
     expected = sliding_window_inference(x[None, None], 8, 2, models["organs"])[0].argmax(0).numpy()
-    command(folder, "run", "organs", "ct.nii.gz", "-o", "labels")
+    command("run", "organs", "ct.nii.gz", "-o", "labels", cwd=folder)
     for result in map(
         nifti,
         (
@@ -139,7 +126,7 @@ def test_a_folder_of_frames_costs_no_compile(made, api):
     (folder / "clip/1b.png").write_bytes(saved(photo())[:300])
     jobs, url = len(api.jobs()), ("--url", str(api.base_url))
     for verb, *more in (("run",), ("infer", *url)):
-        done = command(folder, verb, "frames", "clip", "-o", verb, *more, status=1)
+        done = command(verb, "frames", "clip", "-o", verb, *more, status=1, cwd=folder)
         assert ("Wrote 3 files" in done.stdout, "error: clip/1b.png: it is damaged" in done.stderr) == (
             True,
             True,
@@ -151,7 +138,7 @@ def test_a_folder_of_frames_costs_no_compile(made, api):
             )
             assert np.abs(np.array(Image.open(folder / verb / name)) - expected.numpy() * 255).max() < 0.51
     again = json.loads(
-        command(folder, "infer", "frames", "clip", "-o", "infer", "--json", *url, status=1).stdout
+        command("infer", "frames", "clip", "-o", "infer", "--json", *url, status=1, cwd=folder).stdout
     )
     assert (again["written"], len(again["skipped"]), list(again["failed"]), len(api.jobs())) == (
         [],

@@ -17,21 +17,16 @@ from tests.cluster import Api
 from tests.onnx_files import in_onnx_runtime, noise
 from tests.onnx_models import MINILM, minilm, super_resolution
 from tests.pictures import opened, saved
-from tests.support import assert_matches
+from tests.support import FORMS, assert_matches, assert_verified
 
 pytestmark = pytest.mark.conformance
-
-
-def assert_verified(bundle):
-    forms = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward", "training")
-    assert {form: bundle.manifest.formats[form].state for form in forms} == dict.fromkeys(forms, "verified")
 
 
 def test_a_fixed_size_super_resolution_file_enlarges_any_photo_by_tiles(tmp_path):
     file = super_resolution(tmp_path)
     processing = {"input": {"fit": "tile"}, "output": {"kind": "image"}}
     bundle = tapwise.export(file, None, tmp_path / "bundle", processing=processing)
-    assert_verified(bundle)
+    assert_verified(bundle, (*FORMS, "training"))
     photo = np.random.default_rng(0).integers(0, 256, (300, 200, 3), np.uint8)
     expected = sliding_window_inference(
         torch.from_numpy(photo.transpose(2, 0, 1)[None] / np.float32(255)),
@@ -51,7 +46,7 @@ def test_a_fixed_size_super_resolution_file_enlarges_any_photo_by_tiles(tmp_path
 def test_minilm_is_exported_differentiated_and_written_back(tmp_path):
     file = minilm(tmp_path)
     bundle = tapwise.export(file, None, tmp_path / "bundle")
-    assert_verified(bundle)
+    assert_verified(bundle, (*FORMS, "training"))
     assert bundle.graph.outputs[0].describe() == "float32[batch_size, sequence_length, 384]"
     assert "sequence_length <= 512" in map(render, bundle.graph.guards)
     assert not any(module.concrete_because for module in bundle.manifest.stablehlo)

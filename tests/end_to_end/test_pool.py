@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 
 from tapwise_export.compiling import hardware
 from tapwise_export.compiling.ownership import owned
-from tests.cluster import TAPWISE, Cluster, job_process, zipped
+from tests.cluster import Cluster, command, job_process, zipped
 from tests.services import eventually, need_compiler
 from tests.support import assert_matches, in_torch, noise
 
@@ -71,9 +70,8 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
     eventually(lambda: all(map(is_gone, family)))
 
     server, api = cluster.serve(*arguments, "--no-worker", TAPWISE_DEADLINE_SECONDS="3")
-    assert_matches(
-        api.infer("scaler", x), in_torch(model, x)
-    )  # the folder's version, though it is not the latest
+    # The folder's version, though it is not the latest.
+    assert_matches(api.infer("scaler", x), in_torch(model, x))
     assert (api.jobs(), api.ok("GET", "models/scaler")["versions"]) == (jobs, [1, 2])
     unseen = {"inputs": [{"name": "x", "shape": [9, 2, 6, 6], "datatype": "FP32", "data": [0] * 648}]}
     for _ in range(2):
@@ -238,10 +236,7 @@ def test_the_commands(cluster, scalers):
     _, api = cluster.serve()
 
     def tapwise(*arguments, status=0):
-        done = subprocess.run(
-            [*TAPWISE, *arguments, "--url", str(api.base_url)], capture_output=True, text=True
-        )
-        assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+        done = command(*arguments, "--url", str(api.base_url), status=status)
         return done.stderr if status else done.stdout
 
     first, second = (bundle.path for _, bundle in scalers)

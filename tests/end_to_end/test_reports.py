@@ -1,4 +1,4 @@
-"""The five reports against other exporters that Tapwise exists to answer."""
+"""Resize and pad cases that users have reported as bugs in other exporters."""
 
 import re
 

@@ -1,7 +1,6 @@
 """Training jobs on real servers and workers."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import tapwise
-from tests.cluster import TAPWISE, Cluster, job_process
+from tests.cluster import Cluster, command, job_process
 from tests.pictures import photo, saved
 from tests.services import eventually, need_compiler
 from tests.support import assert_matches, in_torch, noise
@@ -96,10 +95,8 @@ def test_the_command_trains_on_a_folder_from_a_job_file_as_people_save_it(system
 
     def train(text, status):
         (tmp_path / "job.yaml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-        command = [*TAPWISE, "train", tmp_path / "job.yaml", "--follow", "--json", "--url", str(api.base_url)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == status, done.stderr
-        return done
+        options = ["--follow", "--json", "--url", str(api.base_url)]
+        return command("train", tmp_path / "job.yaml", *options, status=status)
 
     assert "foreground in some datasets and ignore in others" in train(text, 1).stderr
     assert "Did you mean 'batch_size'" in train(text.replace("batch_size", "batchsize"), 1).stderr

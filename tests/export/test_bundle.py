@@ -318,7 +318,7 @@ def test_wrong_inputs_say_what_was_expected(unet):
         {"kernel_size": (1, 3, 3), "stride": 3},
     ],
 )
-def test_a_3d_convolution_by_slices(export, options):
+def test_a_3d_convolution_matches_and_stays_3d_in_stablehlo(export, options):
     model, x = torch.nn.Conv3d(2, 3, **options), torch.randn(2, 2, 10, 7, 9, requires_grad=True)
     bundle, y = export(model, x.detach(), formats=[]), model(x)
     grad = torch.randn_like(y)

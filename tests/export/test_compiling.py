@@ -3,7 +3,6 @@
 import hashlib
 import json
 import pickle
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +23,7 @@ from tapwise_export.compiling.shelf import FolderShelf
 from tapwise_export.compiling.targets import Target
 from tapwise_export.errors import CompileError
 from tapwise_export.program import Program
-from tests.cluster import TAPWISE
+from tests.cluster import command
 from tests.models import Scaler
 from tests.services import need_compiler
 from tests.support import assert_matches, in_torch, noise
@@ -206,14 +205,13 @@ def test_an_accelerator_has_one_owner(tmp_path, monkeypatch):
         assert "a job" in (tmp_path / "locks" / "GPU-1.owner").read_text()
 
 
-def command(tmp_path, bundle, *arguments):
-    arguments = ["compile", bundle.path, "--json", "--data-dir", tmp_path, *arguments]
-    return subprocess.run([*TAPWISE, *arguments], capture_output=True, text=True)
+def compiling(tmp_path, bundle, *arguments, status=0):
+    return command("compile", bundle.path, "--json", "--data-dir", tmp_path, *arguments, status=status)
 
 
 def compiled(tmp_path, bundle, *arguments):
-    done = command(tmp_path, bundle, *arguments)
-    assert (done.returncode, "check of fit and cost" in done.stderr) == (0, True), done.stderr
+    done = compiling(tmp_path, bundle, *arguments)
+    assert "check of fit and cost" in done.stderr
     return json.loads(done.stdout)
 
 
@@ -260,9 +258,5 @@ def test_every_tpu(scalers, tmp_path):
 @pytest.mark.parametrize("target", ["cuda:a100", "tpu:v5e"])
 def test_a_model_that_does_not_fit(scalers, tmp_path, target):
     need_compiler(target.partition(":")[0])
-    done = command(tmp_path, scalers[0][1], "--target", target, "--shape", "batch=60000000")
-    assert (done.returncode, f"does not fit {target}" in done.stderr, "Traceback" in done.stderr) == (
-        3,
-        True,
-        False,
-    )
+    done = compiling(tmp_path, scalers[0][1], "--target", target, "--shape", "batch=60000000", status=3)
+    assert f"does not fit {target}" in done.stderr

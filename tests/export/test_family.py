@@ -43,6 +43,13 @@ def forms(bundle, inputs, stablehlo=True):
         yield run_stablehlo(bundle, inputs)
 
 
+def assert_results(bundle, function, values):
+    expected = function(*map(to_torch, values.values()))
+    for outputs in forms(bundle, values):
+        for actual, wanted in zip(outputs.values(), expected, strict=True):
+            assert_matches(actual, to_numpy(wanted))
+
+
 def assert_family(bundle, functions, x, stablehlo=True):
     for outputs in forms(bundle, {"x": x}, stablehlo):
         for name, function in functions.items():
@@ -255,9 +262,7 @@ def test_a_warp(export):
         return (F.grid_sample(x, y, align_corners=False),)
 
     values = {"x": noise(2, 2, 5, 6), "y": noise(2, 4, 3, 2, seed=1)}
-    for outputs in forms(export(Call2(function), *values.values()), values):
-        for actual, wanted in zip(outputs.values(), function(*map(to_torch, values.values())), strict=True):
-            assert_matches(actual, to_numpy(wanted))
+    assert_results(export(Call2(function), *values.values()), function, values)
 
 
 @family.slow
@@ -273,9 +278,7 @@ def test_affine_grid_and_pixel_shuffles(export):
     dynamic = {**every_axis(2), "y": {0: "batch"}}
     bundle = export(Call2(function), noise(2, 8, 4, 5), noise(2, 2, 3), dynamic=dynamic)
     values = {"x": noise(3, 8, 7, 3) * 9, "y": noise(3, 2, 3)}
-    for outputs in forms(bundle, values):
-        for actual, wanted in zip(outputs.values(), function(*map(to_torch, values.values())), strict=True):
-            assert_matches(actual, to_numpy(wanted))
+    assert_results(bundle, function, values)
 
 
 @pytest.mark.parametrize("rank", [1, slow(2), slow(3)])

@@ -1,3 +1,5 @@
+"""JAX functions, and Flax and Equinox modules, as sources."""
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,3 +1,5 @@
+"""ONNX files as sources."""
+
 import json
 import subprocess
 import sys

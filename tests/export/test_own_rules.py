@@ -1,7 +1,6 @@
 """`tapwise.register_rule`, in the process and from an installed plug-in."""
 
 import os
-import subprocess
 import sys
 from functools import partial
 
@@ -17,6 +16,7 @@ from tapwise_export.compiling.targets import named
 from tapwise_export.program import Program
 from tapwise_lowering.interpreter import check_supported
 from tapwise_lowering.rules import RULES, plugins
+from tests.cluster import command
 from tests.support import Call, assert_matches, in_torch, noise
 
 
@@ -96,10 +96,8 @@ def test_another_process_has_the_rule_only_from_a_plug_in(export, tmp_path, monk
 
     np.save(tmp_path / "x.npy", x)
     paths = os.pathsep.join([str(installed(tmp_path, PLUG_IN)), *sys.path])
-    command = ["run", bundle.path, "--input", f"x={tmp_path / 'x.npy'}", "-o", tmp_path / "y.npz"]
-    subprocess.run(
-        [sys.executable, "-m", "tapwise", *command], env={**os.environ, "PYTHONPATH": paths}, check=True
-    )
+    arguments = ["run", bundle.path, "--input", f"x={tmp_path / 'x.npy'}", "-o", tmp_path / "y.npz"]
+    command(*arguments, env=os.environ | {"PYTHONPATH": paths})
     assert_matches(np.load(tmp_path / "y.npz")["output"], in_torch(swish, x))
     monkeypatch.syspath_prepend(tmp_path)
     assert key() != own  # so an executable made with the other rule is not reused

@@ -7,9 +7,11 @@ from torch import nn
 
 import tapwise
 from tests.support import (
+    FORMS,
     Call,
     Many,
     assert_matches,
+    assert_verified,
     in_torch,
     noise,
     onnx_ops,
@@ -19,14 +21,12 @@ from tests.support import (
 )
 
 slow = pytest.mark.conformance
-FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
 
 
-def assert_verified(bundle, forms=FORMS):
-    statuses = {form: bundle.manifest.formats[form] for form in forms}
-    assert {form: (s.state, s.reason) for form, s in statuses.items()} == dict.fromkeys(
-        forms, ("verified", "")
-    )
+def assert_plainly_verified(bundle, forms=FORMS):
+    """With no remark, such as that finite differences stood in for PyTorch's gradient."""
+    assert_verified(bundle, forms)
+    assert {form: bundle.manifest.formats[form].reason for form in forms} == dict.fromkeys(forms, "")
 
 
 def assert_same(bundle, model, x):
@@ -60,7 +60,7 @@ RECURRENT = [
 def test_a_recurrent_layer_takes_any_length(export, build, onnx_op):
     model = build().eval()
     bundle = export(model, noise(2, 5, 3), dynamic={"input": {0: "batch", 1: "length"}})
-    assert_verified(bundle)
+    assert_plainly_verified(bundle)
     assert onnx_op in onnx_ops(bundle)
     assert bundle.manifest.train_graph is not None
     assert_same(bundle, model, noise(3, 40, 3))
@@ -68,7 +68,7 @@ def test_a_recurrent_layer_takes_any_length(export, build, onnx_op):
 
 @slow
 def test_an_lstm_with_a_projection_is_unrolled(export):
-    assert_verified(export(nn.LSTM(3, 4, proj_size=2), noise(3, 2, 3)))
+    assert_plainly_verified(export(nn.LSTM(3, 4, proj_size=2), noise(3, 2, 3)))
 
 
 class Branching(nn.Module):
@@ -88,7 +88,7 @@ class Branching(nn.Module):
 def test_cond_takes_the_branch_that_the_data_picks(export):
     model, x = Branching(), abs(noise(2, 3))
     bundle = export(model, x, dynamic={"x": {0: "batch"}})
-    assert_verified(bundle)
+    assert_plainly_verified(bundle)
     assert_same(bundle, model, -x)
 
 
@@ -115,9 +115,10 @@ class Growing(nn.Module):
 def test_while_loop_turns_as_often_as_the_data_says(export):
     model, start = Growing(), abs(noise(2)) + 4
     bundle = export(model, start)
-    assert_verified(bundle)
-    for scale, fewest in ((9, 0), (0.01, 65)):  # no turn, and more than two for each checkpoint
-        assert bundle.run({"x": start * scale})["output_1"] >= fewest
+    assert_plainly_verified(bundle)
+    assert bundle.run({"x": start * 9})["output_1"] == 0
+    assert bundle.run({"x": start * 0.01})["output_1"] >= 65  # more than two turns for each checkpoint
+    for scale in (9, 0.01):
         assert_same(bundle, model.in_python, start * scale)
 
 
@@ -130,7 +131,7 @@ def test_scan_and_map(export):
         "scan": lambda x: scan(lambda total, row: (total.tanh() + row, total * row), torch.zeros(3), x),
         "map": lambda x: map_(lambda row: row.cumsum(0), x),
     }
-    assert_verified(export(Many(functions), noise(4, 3), formats=["stablehlo"]), FORMS[2:])
+    assert_plainly_verified(export(Many(functions), noise(4, 3), formats=["stablehlo"]), FORMS[2:])
 
 
 @slow
@@ -141,7 +142,7 @@ def test_stft_and_fft(export):
 
     model = Call(spectra)
     bundle = export(model, noise(2, 64), dynamic={"x": {0: "batch"}})
-    assert_verified(bundle)
+    assert_plainly_verified(bundle)
     assert_same(bundle, model, noise(3, 64))
 
 
@@ -170,7 +171,7 @@ def test_nested_arguments_tied_weights_and_buffers(export):
     model, batch = Layers().eval(), {"ids": torch.randint(0, 9, (2, 5)), "more": [torch.randn(2, 5, 8)]}
     options = {"scale": 3, "activation": "tanh"}
     bundle = export(model, batch, kwargs=options)
-    assert_verified(bundle)
+    assert_plainly_verified(bundle)
     assert bundle.manifest.weights["words.weight"].aliases == ["head.weight"]
     outputs = bundle.run({"batch_ids": batch["ids"], "batch_more_0": batch["more"][0]})
     assert list(outputs) == ["logits", "rest_0", "rest_1_big"]
@@ -185,14 +186,14 @@ def test_embedding_bags_of_every_mode(export):
         "mean": lambda x: F.embedding_bag(ids, x, offsets, include_last_offset=True, padding_idx=1),
         "max": lambda x: F.embedding_bag(ids, x, offsets, mode="max", padding_idx=-1),
     }
-    assert_verified(export(Many(functions), noise(5, 3)))
+    assert_plainly_verified(export(Many(functions), noise(5, 3)))
 
 
 @slow
-def test_a_pt2_file_keeps_its_recurrent_layer_whole(export, tmp_path):
+def test_a_pt2_file_keeps_its_recurrent_layer_whole(tmp_path):
     torch.export.save(torch.export.export(nn.GRU(3, 4), (torch.randn(5, 2, 3),)), tmp_path / "gru.pt2")
     bundle = tapwise.export(tmp_path / "gru.pt2", None, tmp_path / "gru")
-    assert_verified(bundle)
+    assert_plainly_verified(bundle)
     assert "GRU" in onnx_ops(bundle)
 
 

@@ -39,7 +39,8 @@ class Head(nn.Module):
             nn.BatchNorm2d(64),
             nn.Conv2d(128, 8, 1),
         )
-        self.norm.running_mean.normal_(), self.norm.running_var.uniform_(0.5, 2)
+        self.norm.running_mean.normal_()
+        self.norm.running_var.uniform_(0.5, 2)
 
     def forward(self, x):
         y = F.gelu(self.norm(self.wide(x)))
@@ -106,6 +107,7 @@ def test_a_batch_runs_in_pieces_that_share_the_prepared_weights(head, monkeypatc
     assert np.array_equal(np.isnan(y), np.isnan(expected))
     assert_matches(np.nan_to_num(y), np.nan_to_num(expected))
     prepared = dict(runner._prepared)
+    assert prepared
     runner.run({"x": noise(8, *SHAPE)})
     assert {name: id(value) for name, value in runner._prepared.items()} == {
         n: id(v) for n, v in prepared.items()

@@ -80,10 +80,8 @@ def test_resize_in_every_form(count, reference):
             how["exclude_outside"] = int(random.integers(2)) * (mode == "cubic" or how["antialias"])
         if random.integers(2):
             scales = {0.3, 0.5, 0.6, 1, 1.05, 1.3, 2, 2.7}
-            if (
-                how.get("antialias") and not reference
-            ):  # there ONNX Runtime copies an axis that keeps its size
-                scales -= {1.05}
+            if how.get("antialias") and not reference:
+                scales -= {1.05}  # there ONNX Runtime copies an axis that keeps its size
             if reference and how["coordinate_transformation_mode"] == "half_pixel_symmetric":
                 scales -= {0.5}  # it reads the wrong pixels at a position that is one rounding below a whole
             extent = [random.choice(sorted(scales), 2).astype(f32)]
@@ -163,10 +161,11 @@ def test_grid_sample_far_outside_the_input(sizes):
     ]
     grid = 1.5 * noise(2, *[2] * len(sizes), len(sizes))
     if len(sizes) == 2:
-        return agree(calls[::5], 20, x=noise(2, 2, *sizes), g=grid)
+        agree(calls[::5], 20, x=noise(2, 2, *sizes), g=grid)
+        return
     # ONNX Runtime lacks most of these. The reference departs from it, and from PyTorch, in a cubic's border.
     calls = [call for call in calls if (call[2]["mode"], call[2]["padding_mode"]) != ("cubic", "border")]
-    return agree(calls, 20, reference=True, x=noise(2, 2, *sizes), g=grid)
+    agree(calls, 20, reference=True, x=noise(2, 2, *sizes), g=grid)
 
 
 def test_forms_that_later_opsets_changed():

@@ -159,7 +159,7 @@ def test_antialias_to_width_one_matches_the_transposed_call():
     assert_matches(ops.interpolate(x, (4, 1), **arguments), expected)
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@RANKS
 def test_adaptive_max_ties_and_nans_pick_pytorchs_index(rank):
     x = noise(*family.SHAPES[rank]).round()
     x.flat[::7] = np.nan

@@ -13,8 +13,9 @@ from hypothesis.extra import numpy as arrays
 from tapwise_export.datatypes import datatype
 from tapwise_lowering.dtypes import DTYPES
 from tapwise_lowering.errors import TapwiseError
+from tests.archives import files_of
 from tests.models import Scaler
-from tests.parsers import INPUTS, decode, files_of, read_bundle, rehashed
+from tests.parsers import INPUTS, decode, read_bundle, rehashed
 from tests.support import assert_matches, noise
 
 seeded = settings(

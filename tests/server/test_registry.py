@@ -1,7 +1,6 @@
 """The registry and the store over HTTP, on SQLite with a folder and on PostgreSQL with S3."""
 
 import errno
-import io
 import json
 import os
 import stat
@@ -23,6 +22,7 @@ from tapwise_server.services import Services
 from tapwise_server.settings import Settings
 from tapwise_server.store import backends, tables
 from tapwise_server.store.database import migration_options
+from tests.archives import files_of, zip_of
 from tests.cluster import Api, zipped
 
 
@@ -40,18 +40,6 @@ def stored(settings):
         if settings.store_url
         else []
     )
-
-
-def members(bundle):
-    with zipfile.ZipFile(io.BytesIO(zipped(bundle))) as file:
-        return {name: file.read(name) for name in file.namelist()}
-
-
-def rezipped(files, method=zipfile.ZIP_DEFLATED):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as file:
-        for name, content in files.items():
-            file.writestr(name, content)
-    return buffer.getvalue()
 
 
 def test_versions_aliases_downloads_and_collection(api, settings, scalers, tmp_path):
@@ -117,7 +105,7 @@ def test_pushes_and_collections_at_once(api, services, scalers):
 
 
 def test_zip_files_as_other_tools_make_them(api, scalers):
-    files = members(scalers[0][1])
+    files = files_of(scalers[0][1].path)
     forms = [
         {f"my model/{name}": content for name, content in files.items()}
         | {"__MACOSX/my model/._manifest.json": b""},
@@ -125,37 +113,37 @@ def test_zip_files_as_other_tools_make_them(api, scalers):
         {f"./{name}": content for name, content in files.items()}
         | {"./": b"", "executables/cpu.xla": b"ignored"},
     ]
-    digests = {api.ok("POST", "models/scaler/versions", content=rezipped(form))["digest"] for form in forms}
+    digests = {api.ok("POST", "models/scaler/versions", content=zip_of(form))["digest"] for form in forms}
     assert digests == {api.push(scalers[0][1])["digest"]}
 
 
 def test_a_bad_bundle_is_refused_and_leaves_nothing(api, settings, scalers):
-    files, whole = members(scalers[0][1]), zipped(scalers[0][1])
+    files, whole = files_of(scalers[0][1].path), zipped(scalers[0][1])
     manifest, link = json.loads(files["manifest.json"]), zipfile.ZipInfo("link")
     link.external_attr = stat.S_IFLNK << 16
 
     def with_manifest(**changes):
-        return rezipped({**files, "manifest.json": json.dumps({**manifest, **changes})})
+        return zip_of({**files, "manifest.json": json.dumps({**manifest, **changes})})
 
     cases = [
         (whole[: len(whole) // 2], 400, "not a whole zip file"),
         (whole[:2000] + whole[3000:], 400, "not a whole zip file"),
         (b"", 400, "not a whole zip file"),
         (
-            rezipped({**files, "weights.safetensors": files["weights.safetensors"][:-4]}),
+            zip_of({**files, "weights.safetensors": files["weights.safetensors"][:-4]}),
             400,
             "weights.safetensors was",
         ),
-        (rezipped({n: c for n, c in files.items() if n != "model.onnx"}), 400, "model.onnx is missing"),
-        (rezipped({**files, "manifest.json": b"{"}), 400, "manifest.json cannot be read"),
-        (rezipped({"readme.txt": b""}), 400, "it has 0 manifest.json files"),
+        (zip_of({n: c for n, c in files.items() if n != "model.onnx"}), 400, "model.onnx is missing"),
+        (zip_of({**files, "manifest.json": b"{"}), 400, "manifest.json cannot be read"),
+        (zip_of({"readme.txt": b""}), 400, "it has 0 manifest.json files"),
         (with_manifest(format_version=2), 400, "has bundle format 2, and this release reads format 1"),
         (with_manifest(files={**manifest["files"], "../x": "0"}), 400, "'../x', which is outside the bundle"),
         (with_manifest(weights={}), 400, "weights.safetensors cannot be read"),
-        (rezipped({**files, "../x": b""}), 400, "outside the bundle"),
-        (rezipped({**files, link: b"elsewhere"}), 400, "is a link"),
-        (rezipped(files, zipfile.ZIP_BZIP2), 400, "other than by deflate"),
-        (rezipped({**files, "model.onnx": bytes(2 << 20)}), 413, "unpacked bundle is over the limit"),
+        (zip_of({**files, "../x": b""}), 400, "outside the bundle"),
+        (zip_of({**files, link: b"elsewhere"}), 400, "is a link"),
+        (zip_of(files, zipfile.ZIP_BZIP2), 400, "other than by deflate"),
+        (zip_of({**files, "model.onnx": bytes(2 << 20)}), 413, "unpacked bundle is over the limit"),
         (bytes(2 << 20), 413, "--max-upload-mb"),
     ]
     for body, status, cause in cases:

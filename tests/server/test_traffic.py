@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import logging
 import math
 import socket
 import threading
@@ -16,6 +17,8 @@ import pytest
 import torch.nn.functional as F
 from prometheus_client.parser import text_string_to_metric_families
 
+from tapwise_server import logs
+from tests.cluster import output_of, request_for
 from tests.pictures import photo, saved
 from tests.services import eventually
 from tests.support import Call, assert_matches, in_torch, noise
@@ -23,18 +26,8 @@ from tests.support import Call, assert_matches, in_torch, noise
 BATCH = {"x": {0: "batch"}}
 
 
-def body(x, **more):
-    return {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": x.tolist()}], **more}
-
-
 def post(api, x, model="scaler", headers=None, **more):
-    return api.post(f"/v2/models/{model}/infer", content=json.dumps(body(x, **more)), headers=headers)
-
-
-def output(response):
-    assert response.status_code == 200, response.text
-    (found,) = response.json()["outputs"]
-    return np.float32(found["data"]).reshape(found["shape"])
+    return api.post(f"/v2/models/{model}/infer", content=json.dumps(request_for(x) | more), headers=headers)
 
 
 def metric(api, name, **labels):
@@ -101,12 +94,10 @@ def test_waiting_requests_run_together_and_each_gets_its_own_rows(pool, serve, s
     with gated(server, api) as gate:
         waiting = [gate.queue(x) for x in xs]
         assert post(api, noise(1, 3, 6, 6)).status_code == 400
-    assert [len(x) for x in gate.runs] == [
-        2,
-        4,
-    ]  # the first waited for nobody, and the rest are padded by one
+    # The first waited for nobody, and the rest are padded by one.
+    assert [len(x) for x in gate.runs] == [2, 4]
     for x, future in zip(xs, waiting, strict=True):
-        np.testing.assert_allclose(output(future.result()), in_torch(model, x), atol=1e-5)
+        np.testing.assert_allclose(output_of(future.result()), in_torch(model, x), atol=1e-5)
     (stats,) = api.ok("GET", "/v2/models/scaler/stats")["model_stats"]
     assert (stats["inference_count"], stats["execution_count"]) == (5, 2)
     assert (metric(api, "batch_rows_sum"), metric(api, "batch_rows_count")) == (5, 2)
@@ -127,7 +118,7 @@ def test_a_request_whose_run_fails_takes_no_mate_with_it(pool, serve, scalers):
         _, bad, mate = (gate.queue(x) for x in (good, np.full_like(good, 13), good + 1))
     assert [len(x) for x in gate.runs] == [2, 4, 2, 2]
     assert (bad.result().status_code, "cannot be run" in bad.result().text) == (500, True)
-    assert_matches(output(mate.result()), in_torch(model, good + 1))
+    assert_matches(output_of(mate.result()), in_torch(model, good + 1))
 
 
 def test_rows_that_depend_on_each_other_are_never_batched_or_padded(pool, serve, export_once):
@@ -140,7 +131,7 @@ def test_rows_that_depend_on_each_other_are_never_batched_or_padded(pool, serve,
         waiting = [gate.queue(x, model="centre") for x in xs]
     assert [len(x) for x in gate.runs] == [2, 2, 2]
     for x, future in zip(xs, waiting, strict=True):
-        assert_matches(output(future.result()), in_torch(model, x))
+        assert_matches(output_of(future.result()), in_torch(model, x))
     assert_matches(api.infer("centre", x := noise(3, 3)), in_torch(model, x))
 
 
@@ -158,7 +149,7 @@ def test_a_full_queue_a_deadline_and_a_client_that_has_gone(pool, serve, scalers
                 "2",
                 True,
             )
-        with unanswered(api, "scaler", json.dumps(body(x + 2)).encode()):
+        with unanswered(api, "scaler", json.dumps(request_for(x + 2)).encode()):
             eventually(lambda: gate.depth == 2)
             full = post(api, x + 3)
             assert (full.status_code, full.headers["retry-after"], "--max-queue" in full.text) == (
@@ -197,7 +188,7 @@ def test_pushes_and_alias_moves_through_another_server_drop_no_request(pool, ser
     def load(name):
         for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
             response = post(api, x := noise(2, 2, 6, 6, seed=number), name, id=str(number))
-            answer, version = output(response), int(response.json()["model_version"])
+            answer, version = output_of(response), int(response.json()["model_version"])
             assert response.json()["id"] == str(number)
             assert_matches(answer, in_torch(scalers[version - 1][0], x))
             seen[name].add(version)
@@ -230,7 +221,7 @@ def test_a_shutdown_lets_the_requests_in_hand_finish(pool, serve, scalers):
         server._uvicorn.should_exit = True
         eventually(lambda: socket.socket().connect_ex(("127.0.0.1", api.base_url.port)))
     for future in waiting:
-        assert_matches(output(future.result()), in_torch(scalers[0][0], x))
+        assert_matches(output_of(future.result()), in_torch(scalers[0][0], x))
 
 
 def test_a_new_shape_compiles_once_and_shapes_and_memory_are_bounded(pool, serve, export_once, scalers):
@@ -289,11 +280,9 @@ def test_a_binary_tensor_is_copied_only_once(pool, serve, export_once):
 
 @pytest.mark.parametrize(("given", "is_kept"), [("trace-7", True), ("x" * 200, False)])
 def test_a_request_has_an_id_in_its_answer_and_its_log(tmp_path, serve, capsys, monkeypatch, given, is_kept):
-    from tapwise_server import logs
-
     for name in ("tapwise_server", "uvicorn"):
         for attribute in ("handlers", "propagate", "level"):
-            monkeypatch.setattr(logger := logs.logging.getLogger(name), attribute, getattr(logger, attribute))
+            monkeypatch.setattr(logger := logging.getLogger(name), attribute, getattr(logger, attribute))
     logs.to_stderr("json")
     _, api = serve(tmp_path)
     response = api.get("/v2/models/a%0Ab", headers={"X-Request-Id": given})

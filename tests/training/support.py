@@ -1,7 +1,5 @@
 """A training job in this process, with no pool, and the datasets for it."""
 
-import io
-import zipfile
 from contextlib import ExitStack
 from functools import partial
 
@@ -16,17 +14,11 @@ from tapwise_server.training.learner import Learner
 from tapwise_server.training.loop import Loop
 from tapwise_server.training.recipe import Recipe
 from tapwise_server.validation import validate
+from tests.archives import zip_of
 
 
 def tensors(**columns):
     return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in columns.items()})
-
-
-def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
 
 
 class Memory:
@@ -49,7 +41,7 @@ class Memory:
 class Job:
     def __init__(self, folder, bundle, data, **fields):
         self.bundle, self.folder, self.path = bundle, folder, folder / "dataset"
-        self.path.write_bytes(zipped(data) if isinstance(data, dict) else data)
+        self.path.write_bytes(zip_of(data) if isinstance(data, dict) else data)
         fields = {"model": "m", "dataset": "d", "shuffle": False, **fields}
         fields = fields if "epochs" in fields else {"steps": 1, **fields}
         recipe = validate(Recipe, spelling.written_out(fields))

@@ -53,18 +53,18 @@ def model(tmp_path_factory):
     return subject
 
 
+def batches_of(job):
+    with ExitStack() as held:
+        part = job.plan.parts.training
+        for _, batch in batches.for_training(
+            part, job.opened(held, part), job.plan.recipe, range(job.plan.steps)
+        ):
+            yield batch
+
+
 @pytest.fixture
 def read(tmp_path):
-    def all_batches(subject, data, **fields):
-        job = Job(tmp_path, subject, data, **fields)
-        with ExitStack() as held:
-            part = job.plan.parts.training
-            stream = batches.for_training(
-                part, job.opened(held, part), job.plan.recipe, range(job.plan.steps)
-            )
-            return [batch for _, batch in stream]
-
-    return all_batches
+    return lambda subject, data, **fields: list(batches_of(Job(tmp_path, subject, data, **fields)))
 
 
 def with_palette():
@@ -271,14 +271,11 @@ def test_memory_does_not_grow_with_the_dataset(tmp_path, model):
         )
         job = Job(tmp_path, model(), data, epochs=1, batch_size=2, shuffle=True)
         tracemalloc.start()
-        with ExitStack() as held:
-            held.callback(tracemalloc.stop)
-            part = job.plan.parts.training
-            stream = batches.for_training(
-                part, job.opened(held, part), job.plan.recipe, range(job.plan.steps)
-            )
-            assert sum(len(batch["x"]) for _, batch in stream) == rows
+        try:
+            assert sum(len(batch["x"]) for batch in batches_of(job)) == rows
             return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
     assert peak(400) < 1.5 * peak(40)
 
