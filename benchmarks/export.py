@@ -6,7 +6,6 @@ python -m benchmarks.export --against-onnx resnet50
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import tapwise
+from benchmarks.processes import peak_memory
 from tapwise.cli.stages import Stages
 
 _FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
@@ -27,7 +27,7 @@ def _case(name: str) -> Any:
 
 
 def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return peak_memory("self") / 2**20
 
 
 def _row(name: str, folder: Path) -> dict[str, Any]:

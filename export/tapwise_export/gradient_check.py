@@ -14,7 +14,6 @@ from tapwise_export.comparison import TOLERANCES, compare, relative_error
 from tapwise_export.compiler import run_once
 from tapwise_export.errors import ExportError, VerificationError
 from tapwise_export.manifest import SKETCH, Check, Status
-from tapwise_export.probes import Probe
 from tapwise_export.program import GRAD, Gradients, Program
 from tapwise_export.sources import Capture, Source
 from tapwise_export.storage import Arrays
@@ -50,24 +49,12 @@ def check_backward(
         return Status("verified", checks=[check]), reference
     except VerificationError as error:
         gap, mismatch = max(relative_error(actual[name], expected[name]) for name in expected), str(error)
-    if math.isfinite(gap) and sketch.distance(sketch.of(actual), sketch.of(expected))[1] <= sketch.TOLERANCE:
-        probe = _one_row(verifier)  # the whole batch is too close for a fault between its rows
     del actual, expected  # each is as large as the weights
     give_back()
-    return _without_rounding(verifier, probe, gradients, mismatch, gap), reference
+    return _without_rounding(verifier, gradients, mismatch, gap), reference
 
 
-def _one_row(verifier: Verifier) -> Probe:
-    """The sample's first row, if the graph was found exact for one."""
-    sample = verifier.sample
-    leading = (spec.shape[0] for spec in verifier.capture.graph.inputs if spec.shape)
-    sizes = sample.sizes | {axis: 1 for axis in leading if isinstance(axis, str)}
-    return next((probe for probe in verifier.admitted if probe.sizes == sizes), sample)
-
-
-def _without_rounding(
-    verifier: Verifier, probe: Probe, gradients: Gradients, mismatch: str, gap: float
-) -> Status:
+def _without_rounding(verifier: Verifier, gradients: Gradients, mismatch: str, gap: float) -> Status:
     """One ReLU that rounds to the other side moves a deep model's float32 gradient by percents, between
     PyTorch's own layouts too. So rounding is ruled out before a mismatch counts as a fault.
     """
@@ -75,7 +62,7 @@ def _without_rounding(
         with located(lambda: _cause(verifier.source, verifier.capture) or ""):
             raise VerificationError(mismatch)
     try:
-        how, check = _check_in_float64(verifier, probe, gradients)
+        how, check = _check_in_float64(verifier, gradients)
     except ExportError as second:
         raise VerificationError(f"{mismatch} In float64: {second}") from second
     return Status("verified", f"{how}; the stored module is {gap:.1e} from autograd", [check])
@@ -94,8 +81,9 @@ def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str
     return dict(zip(wrt, results, strict=True))
 
 
-def _widened_graph(verifier: Verifier, probe: Probe, gradients: Gradients) -> Check:
+def _widened_graph(verifier: Verifier, gradients: Gradients) -> Check:
     """This spares a second capture, unless the model names float32 itself."""
+    probe = verifier.sample
     inputs, grads = widening.arrays(probe.inputs), widening.arrays(_noise(probe.expected, gradients.of))
     expected = verifier.source.in_float64().gradients(inputs, grads, gradients.wrt)
     give_back()
@@ -103,11 +91,11 @@ def _widened_graph(verifier: Verifier, probe: Probe, gradients: Gradients) -> Ch
     return compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
 
 
-def _check_in_float64(verifier: Verifier, probe: Probe, gradients: Gradients) -> tuple[str, Check]:
+def _check_in_float64(verifier: Verifier, gradients: Gradients) -> tuple[str, Check]:
     source = verifier.source
     if isinstance(source, divergence.Stepwise):
         with suppress(TapwiseError):
-            return "in float64", _widened_graph(verifier, probe, gradients)
+            return "in float64", _widened_graph(verifier, gradients)
     wide = source.in_float64()
     grads = _noise(wide.run(wide.sample), gradients.of)
     expected = wide.gradients(wide.sample, grads, gradients.wrt)

@@ -176,6 +176,7 @@ def test_volumes(model, read):
     subject = model("volume", fit="tile", window=[0, 2], range=[0, 2], orientation="RAS")
     (batch,) = read(subject, {"imagesTr/a_0000.nii": scan, "labelsTr/a.nii": scan}, augment={"flip": "depth"})
     assert (batch["valid:label"].sum(), (batch["x"][:, 0] == batch["label:label"]).all()) == (8 * 8 * 6, True)
+    assert read(subject, {"ct/a.nii": scan, "labelsTr/a.nii": scan})[0]["x"].shape == batch["x"].shape
     with pytest.raises(tapwise.InputError, match=r"labels/a\.nii: its affine differs"):
         read(model("volume", fit="tile"), {"images/a.nii": scan, "labels/a.nii": moved})
 

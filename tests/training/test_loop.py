@@ -165,7 +165,20 @@ class Shifting(Apart):
         return super().forward(x - x.mean(0) if self.training else x)
 
 
-@pytest.mark.parametrize(("kind", "count"), [(Apart, 3), (Shifting, 1)])
+class Remembering(Apart):
+    """Its rows' results are independent, but a buffer takes them all in."""
+
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        y = super().forward(x + self.seen)
+        self.seen.add_(x.mean())
+        return y
+
+
+@pytest.mark.parametrize(("kind", "count"), [(Apart, 3), (Shifting, 1), (Remembering, 1)])
 def test_a_batch_in_pieces_learns_what_the_whole_batch_does(tmp_path, export, monkeypatch, kind, count):
     monkeypatch.setattr(pieces, "MIN_PIECE", 1000)  # two rows
     monkeypatch.setattr(pieces, "USES_OF_A_WEIGHT", 1)
@@ -174,7 +187,13 @@ def test_a_batch_in_pieces_learns_what_the_whole_batch_does(tmp_path, export, mo
     y[:2], y[2, 1:] = -100, -100  # so the pieces weigh differently, and the first not at all
     wanted = [{"name": "cross_entropy", "class_weights": [1, 2, 5]}, {"name": "dice", "weight": 0.5}]
     fields = {"optimizer": {"name": "sgd", "lr": 0.5}, "batch_size": 6, "steps": 4, "checkpoint_every": 1}
-    job = Job(tmp_path, export(model, X[:4], formats=[]), tensors(x=X, y=y), loss=wanted, **fields)
+    job = Job(
+        tmp_path,
+        export(model, X[:4], dynamic={"x": {0: "batch"}}, formats=[]),
+        tensors(x=X, y=y),
+        loss=wanted,
+        **fields,
+    )
     weights = job.run().weights
     assert getattr(job.learner.prepare(job.plan.parts.training.batch(6)), "count", 1) == count
 
@@ -190,6 +209,18 @@ def test_a_batch_in_pieces_learns_what_the_whole_batch_does(tmp_path, export, mo
     job.keeper.kept = {"last": job.keeper.history[1]}
     for name, array in job.run().weights.items():
         assert_matches(array, weights[name], 0)
+
+
+def test_a_dependence_behind_zero_weights_keeps_the_batch_whole(tmp_path, export, monkeypatch):
+    monkeypatch.setattr(pieces, "MIN_PIECE", 1)
+    norm = nn.BatchNorm1d(4, track_running_stats=False)
+    model, ids = Apart(nn.Embedding(9, 4), norm, nn.Linear(4, 4)).eval(), np.arange(32).reshape(8, 4) % 9
+    nn.init.zeros_(model[2].weight)
+    bundle, y = export(model, ids, dynamic={"x": {0: "batch"}}, formats=[]), noise(8, 4, 4)
+    job = Job(tmp_path, bundle, tensors(x=ids, y=y), loss="mse", optimizer={"name": "sgd", "lr": 1}, steps=2)
+    weights = job.run().weights
+    in_pytorch(model.train(), lambda p: torch.optim.SGD(p, 1), in_order(8, 2, 8), x=ids, y=y)
+    assert_same_weights(weights, model)
 
 
 def test_bfloat16_compute_keeps_float32_weights(tmp_path, tied):

@@ -1,6 +1,7 @@
 """JAX's devices for a target: the attached one, or a stand-in that can only be compiled for."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -65,6 +66,11 @@ def open_accelerator(accelerator: Accelerator, *others: Accelerator) -> Device:
 
         target = replace(target, description=str(get_topology_for_devices([handle]).target_config))
     return Device(target, attached=True)
+
+
+def for_job(held: Sequence[Accelerator], target: Target) -> Device:
+    """The accelerators that were given to it, or else a device that needs none."""
+    return open_accelerator(*held) if held else without_hardware(target)
 
 
 @cache

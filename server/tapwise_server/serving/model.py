@@ -5,10 +5,10 @@ import math
 import secrets
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -19,7 +19,7 @@ from tapwise_export import probes, rows
 from tapwise_export.compiling.footprint import check_limit, nbytes
 from tapwise_export.errors import DoesNotFitError, TooLargeError
 from tapwise_export.program import GRAD, Gradients, Program
-from tapwise_export.runnable import Executable
+from tapwise_export.runnable import Bound, Executable
 from tapwise_export.storage import Arrays
 from tapwise_lowering import guards, signature
 from tapwise_lowering.dtypes import full_width
@@ -209,10 +209,16 @@ class Model:
         program = Program(self.graph, self.roles, key.gradients, self._settings.precision)
         sizes = self._sizes(key)
         weights = [self._weights[name] for name in program.weight_names]
-        bind = partial(Executable.bound, weights=weights, shared=self._prepared)
+        fresh: dict[str, jax.Array] = {}
+
+        def bind(executable: Executable) -> Bound:
+            fresh.clear()  # what a rejected executable prepared must reach no other
+            return executable.bound(weights, ChainMap(fresh, self._prepared))
+
         bound, report = self._compiler.get(
             Need(program, sizes, self._limit(sizes), urgent, pending.waiting, bind)
         )
+        self._prepared.update(fresh)
         names, results = program.given_names, program.results
 
         def run(arrays: Arrays) -> Arrays:

@@ -91,7 +91,8 @@ class Bundles:
         if version := self._store.registry.with_digest(name, storage.digest(bundle.path / archive.MANIFEST)):
             with suppress(ServingError), self.opened(version) as stored:
                 check_contents(stored)
-                return version
+                if storage.digest(stored.path / archive.MANIFEST) == version.digest:
+                    return version
         return None
 
     def outline(self, version: Version) -> Outline:

@@ -65,7 +65,7 @@ def check_name(name: str) -> None:
     if not is_name(name):
         raise InputError(
             f"{name[:140]!r} cannot be a model's name. Use up to 128 letters, digits, spaces and "
-            "_ . + - ( ), with a letter or digit first."
+            "_ . + - ( ). Start with a letter, a digit or _, and do not end with a space, a dot or (."
         )
 
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from tapwise_lowering import pieces
-from tapwise_lowering.dtypes import full_width
-from tapwise_server.training.step import Arrays, Controls, State, Step, Tensors, sizes_of
+from tapwise_lowering.dtypes import full_width, is_float
+from tapwise_server.training.step import Arrays, Controls, Found, State, Step, Tensors, sizes_of
 
 
 def count(step: Step, state: State, fixed: Tensors, batch: Tensors) -> int:
     graph = step.training.graph
-    if not graph.separate_rows:
+    # Only export's trial with NaN sees a dependence behind weights that are still zero. It needs floats.
+    tried_with_nan = all(is_float(spec.dtype) for spec in graph.inputs)
+    if not (graph.separate_rows and tried_with_nan) or graph.updates:
         return 1
     weights = sum(array.size for array in (state.parameters | fixed).values())
     return pieces.count(graph, sizes_of(graph, batch), step.work(state, fixed, batch), weights)
@@ -28,6 +31,7 @@ class Piecewise:
     count: int
     divisors: Any
     piece: Any
+    add: Any
     update: Any
 
     @classmethod
@@ -35,42 +39,40 @@ class Piecewise:
         cls,
         step: Step,
         count: int,
-        arguments: tuple[State, Tensors, Tensors, Controls],
+        arguments: tuple[State, Tensors, Any, Controls],
         build: Callable[..., Any],
     ) -> "Piecewise":
         """From abstract arguments. Call it inside `full_width()`."""
         state, fixed, batch, controls = arguments
-        rows = {name: a.update(shape=(a.shape[0] // count, *a.shape[1:])) for name, a in batch.items()}  # type: ignore[attr-defined]
+        rows = {
+            name: like.update(shape=(len(like) // count, *like.shape[1:])) for name, like in batch.items()
+        }
         divisors = build(jax.jit(step.divisors).trace(batch))
-        of_piece = jax.jit(partial(step.gradients, "cpu")).trace(
-            state, fixed, rows, controls, divisors.out_info
-        )
-        piece = build(of_piece, pieces=count)
-        update = jax.jit(step.update, donate_argnums=0).trace(state, [piece.out_info] * count, controls)
-        return cls(count, divisors, piece, build(update))
+        gradients = jax.jit(partial(step.gradients, "cpu"))
+        piece = build(gradients.trace(state, fixed, rows, controls, divisors.out_info), pieces=count)
+        add = jax.jit(partial(jax.tree.map, jnp.add), donate_argnums=0).trace(piece.out_info, piece.out_info)
+        update = jax.jit(step.update, donate_argnums=0).trace(state, piece.out_info, controls)
+        return cls(count, divisors, piece, build(add), build(update))
 
     def __call__(
         self, state: State, fixed: Tensors, batch: Arrays, controls: Controls
     ) -> tuple[State, Array]:
-        divisors = self.divisors(batch)
+        divisors, size = self.divisors(batch), len(next(iter(batch.values()))) // self.count
 
-        def run(number: int) -> Any:
+        def run(number: int) -> Found:
+            rows = {name: array[number * size : (number + 1) * size] for name, array in batch.items()}
             with full_width():
-                rows = {name: _piece(array, number, self.count) for name, array in batch.items()}
-                return jax.block_until_ready(self.piece(state, fixed, rows, controls, divisors))
+                found: Found = jax.block_until_ready(self.piece(state, fixed, rows, controls, divisors))
+            return found
 
-        result: tuple[State, Array] = self.update(
-            state, [*pieces.side_by_side(run, range(self.count))], controls
-        )
+        summed = reduce(self.add, pieces.side_by_side(run, range(self.count)))
+        result: tuple[State, Array] = self.update(state, summed, controls)
         return result
 
     @property
     def working_bytes(self) -> int:
-        """Of the pieces that run at once. It adds to the update's, which has the state and every gradient."""
-        working: int = self.piece.memory_analysis().temp_size_in_bytes
-        return working * min(self.count, pieces.core_count())
-
-
-def _piece(array: Any, number: int, count: int) -> Any:
-    rows = len(array) // count
-    return array[number * rows : (number + 1) * rows]
+        """Of the pieces that run at once. It adds to the update's, which has the state and the sum."""
+        stats = self.piece.memory_analysis()
+        return int(stats.temp_size_in_bytes + stats.output_size_in_bytes) * min(
+            self.count, pieces.core_count()
+        )

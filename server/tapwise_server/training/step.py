@@ -18,7 +18,6 @@ from tapwise_lowering.passes.equations import multiply_adds
 from tapwise_lowering.passes.rewriting import Rewriter
 from tapwise_lowering.precision import products_in
 from tapwise_lowering.signature import bind, shape_at
-from tapwise_lowering.taps.arrays import total
 from tapwise_lowering.tuning import tuned_for
 from tapwise_server.training import losses, metrics, optimizers
 from tapwise_server.training.losses import Term
@@ -92,7 +91,7 @@ class Step:
         self, platform: str, state: State, fixed: Tensors, batch: Tensors, controls: Controls
     ) -> tuple[State, Array]:
         """The new state, and [this batch's share of the loss, the gradient's norm]."""
-        return self.update(state, [self.gradients(platform, state, fixed, batch, controls)], controls)
+        return self.update(state, self.gradients(platform, state, fixed, batch, controls), controls)
 
     def gradients(
         self,
@@ -132,9 +131,8 @@ class Step:
         with tuned_for("cpu", self.shortcuts):
             return multiply_adds(jax.make_jaxpr(forward)(state, fixed, batch).jaxpr)
 
-    def update(self, state: State, pieces: Sequence[Found], controls: Controls) -> tuple[State, Array]:
-        loss, gradients = jax.tree.map(lambda *parts: total(parts), *(piece[:2] for piece in pieces))
-        state = state._replace(buffers=pieces[0].buffers)  # a model that changes any is never in pieces
+    def update(self, state: State, found: Found, controls: Controls) -> tuple[State, Array]:
+        loss, gradients, state = found.loss, found.gradients, state._replace(buffers=found.buffers)
         if state.gathered:
             loss *= controls.share.astype(loss.dtype)
             summed = jax.tree.map(

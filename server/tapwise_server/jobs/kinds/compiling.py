@@ -93,10 +93,8 @@ def order_for(
 
 def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     version = context.store.registry.get(request["model"], request["version"])
-    if context.accelerators:
-        device = devices.open_accelerator(*context.accelerators)
-    else:
-        device = devices.without_hardware(Target(request["target"], request.get("target_description")))
+    target = Target(request["target"], request.get("target_description"))
+    device = devices.for_job(context.accelerators, target)
     shelf = _PoolShelf(Executables(context.store), context, version.graph)
     with Bundles(context.store).opened(version) as bundle:
         device = replace(device, limit=request.get("memory_limit"))

@@ -69,10 +69,7 @@ def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     store = context.store
     recipe = validate(Recipe, {name: value for name, value in request.items() if name != "max_pixels"})
     parent = store.registry.get(recipe.model, recipe.version)
-    if context.accelerators:
-        device = devices.open_accelerator(*context.accelerators)
-    else:
-        device = devices.without_hardware(Target(str(recipe.device)))
+    device = devices.for_job(context.accelerators, Target(str(recipe.device)))
     with Bundles(store).opened(parent) as bundle:
         plan = _plan(recipe, Subject.of(bundle), Datasets(store), request["max_pixels"])
         if recipe.compile_only:

@@ -9,7 +9,19 @@ from tapwise_lowering.errors import InputError
 from tapwise_lowering.signature import check_names
 
 INPUT_FOLDERS = ("images", "image", "imgs", "img", "inputs", "input", "volumes", "lr", "x", "imagestr")
-LABEL_FOLDERS = ("masks", "mask", "labels", "label", "targets", "target", "annotations", "depth", "hr", "y")
+LABEL_FOLDERS = (
+    "masks",
+    "mask",
+    "labels",
+    "label",
+    "targets",
+    "target",
+    "annotations",
+    "depth",
+    "hr",
+    "y",
+    "labelstr",
+)
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "validation"
 )
@@ -85,7 +97,7 @@ def pairs(files: Sequence[File], input_folder: str | None, label_folder: str | N
 
 
 def _folder(role: str, candidates: Sequence[str], present: Sequence[str]) -> str:
-    usual = INPUT_FOLDERS if role == "input" else (*LABEL_FOLDERS, "labelstr")
+    usual = INPUT_FOLDERS if role == "input" else LABEL_FOLDERS
     found = [name for name in candidates if name.lower() in usual] or candidates
     if role == "input" and len(found) == 2:  # the other of two has a label's name
         found = [name for name in found if name.lower() not in LABEL_FOLDERS]
