@@ -80,7 +80,7 @@ def _promotion(info):
     for a, b in pairs:
         try:
             info.op(a, b, **options)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, IndexError):
             continue
         yield SampleInput(a, args=(b,), kwargs=options)
 

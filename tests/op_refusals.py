@@ -1,4 +1,7 @@
-"""The op_db entries with a float32 sample that export refuses. Their other samples must still be right."""
+"""The op_db entries with a float32 sample that export refuses, and those where other samples differ.
+
+Every sample that is not named here must be right.
+"""
 
 from typing import NamedTuple
 
@@ -71,3 +74,18 @@ _GROUPS = {
     Refusal("It reads storage outside its input", "out of bounds for storage"): "as_strided:partial_views",
 }
 REFUSALS = {name: refusal for refusal, names in _GROUPS.items() for name in names.split()}
+
+_TIES = Refusal("PyTorch does not say which of equal values it names", "^output 1 is off")
+_POLES = Refusal(
+    "At a pole of trigamma PyTorch gives the rounding error of a sine", r"-100.*is \[inf inf inf inf"
+)
+_DATA = Refusal("A shape depends on the data", "depends on the data|data-dependent")
+BY_KIND = {
+    "int64": {"kthvalue": _TIES, "topk": _TIES, "bincount": _DATA, "nn.functional.one_hot": _DATA},
+    "edges": {
+        **{f"polygamma:polygamma_n_{order}": _POLES for order in range(5)},
+        "special.polygamma:special_polygamma_n_0": _POLES,
+        "polar": Refusal("PyTorch's slope is not the derivative at a length of 0 or less", "^gradient 0 at"),
+    },
+}
+"""For samples beyond PyTorch's float32 ones: what each difference or refusal of an entry must say."""

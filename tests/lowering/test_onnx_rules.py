@@ -311,6 +311,10 @@ def test_branches_of_two_shapes_need_a_known_condition():
         onnx_backend.run_model(parsed(text % ("float one = {1}", "v = ReduceSum<keepdims = 0>(x)")), noise(3))
 
 
+def test_integer_powers_read_the_whole_exponent():
+    agree([("Pow", ["x", i64([0, 1, 63, 64, 65, 200])], {})], reference=True, x=np.arange(-3, 4)[:, None])
+
+
 def test_the_backend_runs_one_node_and_knows_its_devices():
     node = of_nodes([("Neg", ["x"], {})], {}, 19).graph.node[0]
     assert onnx_backend.run_node(node, [f32([1, -2])])[0].tolist() == [-1, 2]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import family, op_db
-from tests.op_refusals import REFUSALS
+from tests.op_refusals import BY_KIND, REFUSALS
 from tests.op_sweep import run_entries
 
 PARTS = 24
@@ -15,17 +15,17 @@ def entries(kind):
     return [name for name in op_db.database() if op_db.has(name, kind)]
 
 
-def surprises(names, limit=None, kind="float32"):
+def surprises(names, limit=None):
     """With every float32 sample, an entry that is listed as refused must also be so."""
     found = {}
-    for name, outcome in run_entries(names, limit, kind):
+    for name, outcome in run_entries(names, limit):
         expected = REFUSALS.get(name)
         others = [text for text in outcome.refused if not (expected and re.search(expected.pattern, text))]
         if outcome.wrong or others:
             found[name] = [*outcome.wrong, *others][0]
         elif outcome.passed + len(outcome.refused) != outcome.samples:
             found[name] = "some samples were not run"
-        elif expected and not outcome.refused and (limit, kind) == (None, "float32"):
+        elif expected and not outcome.refused and limit is None:
             found[name] = "passes, so take it out of op_refusals.py"
     return found
 
@@ -47,4 +47,8 @@ def test_every_float32_sample(part):
 @family.slow
 @pytest.mark.parametrize(("kind", "limit"), [("int64", 3), ("edges", None), ("promotion", None)])
 def test_other_kinds_of_sample(kind, limit):
-    assert surprises([name for name in entries(kind) if name not in REFUSALS], limit, kind) == {}
+    known, found = BY_KIND.get(kind, {}), {}
+    for name, outcome in run_entries([name for name in entries(kind) if name not in REFUSALS], limit, kind):
+        if faults := outcome.wrong + outcome.refused:
+            found[name] = [f for f in faults if name not in known or not re.search(known[name].pattern, f)]
+    assert found == {name: [] for name in known}

@@ -245,6 +245,7 @@ class Noisy(nn.Module):
             "uniform": torch.empty_like(x).uniform_(2, 5),
             "normal": torch.empty_like(x).normal_(1, 3),
             "around": torch.normal(x + 2, 0.5),
+            "of_size": torch.normal(2.0, 0.5, x.shape),
             "randint": torch.randint(3, 9, x.shape),
             "randperm": torch.randperm(4000) / 4000,
             "bernoulli": torch.bernoulli(x + 0.2),
@@ -265,6 +266,26 @@ def test_random_ops_draw_from_pytorchs_distributions():
         # Five standard errors of a difference of two means.
         within = 5 * theirs.std() * np.sqrt(2 / x.size)
         assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=within), name
+
+
+def test_ranges_powers_and_special_functions_at_their_edges():
+    def edges(x):
+        types = (torch.int64, torch.int32)
+        ranges = [torch.arange(*ends, dtype=t) for t in types for ends in ((3.1,), (-0.9, 7.9, 1.5))]
+        powers = torch.arange(-2, 4)[:, None] ** (x * 65).long()
+        special = (
+            torch.igamma(x[:, None], x),
+            torch.special.zeta(x[:, None], x),
+            torch.special.zeta(x * 1e12, 3),
+        )
+        return *ranges, powers, *special, torch.xlogy(x, 1.5)
+
+    model, x = Call(edges), np.float32([0, 0.5, 1, 2, -1])
+    graph = from_model(model, (x,), None, None).capture().graph
+    with full_width():
+        outputs = jax.jit(lambda x: interpret(graph, {}, [x]).outputs)(x)
+    for ours, theirs in zip(outputs, edges(torch.tensor(x)), strict=True):
+        np.testing.assert_allclose(ours, theirs.numpy(), 1e-5, strict=True)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])

@@ -158,7 +158,7 @@ def _in_schema_order(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = list(node.args), dict(node.kwargs)
     if not isinstance(node.target, torch._ops.OpOverload):
         return args, kwargs
-    if node.target.namespace == "aten":
+    if node.target.namespace in ("aten", "prims"):
         return args, {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
     for argument in node.target._schema.arguments[len(args) :]:
         if argument.kwarg_only:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from tapwise_lowering.dtypes import DTYPES, FLOAT32, DType, accumulator, is_float, result_type
 from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.rules.aten.elementwise import cast, leaky_relu
-from tapwise_lowering.rules.registry import aten
+from tapwise_lowering.rules.registry import aten, rule
 from tapwise_lowering.sizes import is_symbolic
 from tapwise_lowering.taps.algebra import Size
 
@@ -47,7 +47,7 @@ def triu_indices(rows: int, columns: int, offset: int = 0, *, dtype: DType = DTY
     return jnp.asarray(np.stack(np.triu_indices(int(rows), offset, int(columns))), dtype)
 
 
-@aten("scalar_tensor")
+@rule("aten.scalar_tensor.default", "prims.scalar_tensor.default")
 def scalar_tensor(value: Any, *, dtype: DType = FLOAT32) -> Array:
     return cast(value, dtype)
 
@@ -55,8 +55,12 @@ def scalar_tensor(value: Any, *, dtype: DType = FLOAT32) -> Array:
 @aten("arange.start_step")
 def arange(start: Any, end: Any, step: Any = 1, *, dtype: DType | None = None) -> Array:
     dtype = result_type(start, end, step) if dtype is None else dtype
+    whole = [int(n) if isinstance(n, float) and dtype.kind in "iu" else n for n in (start, end, step)]
+    if dtype == DTYPES["int64"]:  # PyTorch drops the fractions before it counts, for this type alone
+        start, end, step = whole
     span = end - start
     count = -(-span // step) if is_symbolic(span) else math.ceil(span / step)
+    start, _, step = whole
     wide = DTYPES["float64" if is_float(result_type(start, step)) or is_float(dtype) else "int64"]
     return (cast(start, wide) + lax.iota(wide, count) * cast(step, wide)).astype(dtype)
 
@@ -96,6 +100,13 @@ def normal_around(mean: Any, std: Any = 1, *, key: Array) -> Array:
     shape = jnp.broadcast_shapes(jnp.shape(mean), jnp.shape(std))
     drawn: Array = randn(shape, dtype=result_type(mean, std), key=key) * std + mean
     return lax.stop_gradient(drawn)  # as in PyTorch
+
+
+@aten("normal.float_float", random=True)
+def normal_of_size(
+    mean: float, std: float, size: Sequence[Size], *, dtype: DType = FLOAT32, key: Array
+) -> Array:
+    return randn(size, dtype=dtype, key=key) * std + mean
 
 
 @aten("randint", "randint.low", random=True)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import FLOAT32, DType, accumulator, result_type
 from tapwise_lowering.kernels.derivatives import magnitude, with_slopes
+from tapwise_lowering.kernels.powers import whole_power
 from tapwise_lowering.rules.arithmetic import as_number
 from tapwise_lowering.rules.registry import aten
 
@@ -55,9 +56,10 @@ def _sign(x: Array) -> Array:
 
 
 def _power(base: Array, exponent: Array) -> Array:
-    if base.dtype.kind in "biu":
-        whole = jnp.power(base, jnp.abs(exponent))
-        return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)
+    if base.dtype.kind == "b":
+        return base | ~exponent
+    if base.dtype.kind in "iu":
+        return whole_power(base, exponent)
     return jnp.power(jnp.where((base == 0) & (exponent == 0), 1, base), exponent)  # a slope of 0, not NaN
 
 
@@ -260,4 +262,4 @@ def copy(x: Array, source: Array, non_blocking: bool = False) -> Array:
 @aten("_local_scalar_dense", "item")
 def item(x: Array) -> Array:
     kind: Any = {"b": bool, "i": int, "u": int, "c": complex}.get(x.dtype.kind, float)
-    return as_number(lax.stop_gradient(x).reshape(()), kind)
+    return as_number(lax.stop_gradient(x).ravel()[0], kind)

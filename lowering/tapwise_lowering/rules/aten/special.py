@@ -49,7 +49,8 @@ def _zeta(a: Array, b: Array) -> Array:
         jnp.zeros_like(b),
     )
     total: Array = first + lax.zeta(a, b + terms)
-    return jnp.where(pole & (a >= 1), math.inf, total)
+    total = jnp.where(jnp.isnan(total) & (b > 0), b**-a, total)  # XLA's series overflows at a huge exponent
+    return jnp.where(a < 1, math.nan, jnp.where(pole, math.inf, total))
 
 
 register_promoted(
@@ -63,10 +64,8 @@ register_promoted(
         "special_ndtri": with_slopes(special.ndtri, lambda y, _: math.sqrt(2 * math.pi) * jnp.exp(y * y / 2)),
         "lgamma": with_slopes(lax.lgamma, lambda _, x: _polygamma(0, x)),
         "digamma": lambda x: _polygamma(0, x),
-        "igamma": special.gammainc,
+        "igamma": lambda a, x: jnp.where((a == 0) & (x > 0), 1, special.gammainc(a, x)),
         "igammac": special.gammaincc,
-        # PyTorch has no slope in the exponent. NaN says so, where 0 would pass for an answer.
-        "special_zeta": with_slopes(_zeta, lambda *_: math.nan, lambda _, a, b: -a * _zeta(a + 1, b)),
         "i0": with_slopes(special.i0, lambda _, x: special.i1(x)),
         "special_i1": special.i1,
         "special_i0e": special.i0e,
@@ -76,6 +75,12 @@ register_promoted(
         "special_spherical_bessel_j0": lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi)),
     },
     "default",
+    to_float=True,
+)
+register_promoted(
+    # PyTorch has no slope in the exponent. NaN says so, where 0 would pass for an answer.
+    {"special_zeta": with_slopes(_zeta, lambda *_: math.nan, lambda _, a, b: -a * _zeta(a + 1, b))},
+    *("default", "self_scalar", "other_scalar"),
     to_float=True,
 )
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from tapwise_lowering.dtypes import DType, accumulator, is_float
 from tapwise_lowering.errors import NotSymbolicError, UnsupportedError
+from tapwise_lowering.kernels.powers import whole_power
 from tapwise_lowering.rules.onnx.known import (
     INT64,
     Known,
@@ -122,11 +123,7 @@ def power(x: Array, y: Array) -> Array:
     if is_float(x.dtype) or is_float(y.dtype):
         work = accumulator(x.dtype) if is_float(x.dtype) else np.dtype(np.float64)
         return jnp.power(x.astype(work), y.astype(work)).astype(x.dtype)
-    # JAX's integer power reads only the exponent's lowest six bits, and knows no negative one.
-    result, factor = jnp.ones(jnp.broadcast_shapes(x.shape, y.shape), x.dtype), x
-    for bit in range(6):
-        result, factor = jnp.where((y >> bit) & 1, result * factor, result), factor * factor
-    return jnp.where((y < 0) & (jnp.abs(x) != 1) | (y > 63) & (x % 2 == 0), 0, result)
+    return whole_power(x, y)
 
 
 @onnx("Mean")
