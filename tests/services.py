@@ -34,6 +34,8 @@ def program(name):
 
 
 def need_compiler(platform):
+    if not hardware.compiler(platform) and platform == os.environ.get("TAPWISE_TEST_WITHOUT"):
+        pytest.skip(f"the {platform} compiler could not be installed")
     return hardware.compiler(platform) or missing(f"the {platform} compiler")
 
 
