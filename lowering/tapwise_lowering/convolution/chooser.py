@@ -51,7 +51,8 @@ class Chooser:
             return Candidate(name, cost, partial(apply, layer, role, **options))
 
         depthwise, strided = 1 < layer.groups == layer.channels == layer.outputs, max(layer.strides) > 1
-        if role == Role.INPUT and not strided and (depthwise or layer.groups == 1):
+        mirrors = depthwise or (layer.groups == 1 and layer.taps > 1)
+        if role == Role.INPUT and not strided and mirrors:
             for name, cost, run in self._candidates(layer.mirrored(), Role.OUTPUT):
                 yield Candidate(name, cost, partial(_mirrored, run, depthwise))
             return

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.convolution.primitive import convolution_p
-from tapwise_lowering.passes import extremes, layout
+from tapwise_lowering.passes import extremes, layout, sums
 from tapwise_lowering.passes.equations import needed, variables
 from tapwise_lowering.passes.layout import COMPUTED, GIVEN, View
 from tapwise_lowering.passes.storing import Storing
@@ -87,6 +87,8 @@ class Rewriter:
         bind: Callable[..., Any] = partial(self._bind, equation)
         if self._on_cpu and primitive.name in extremes.GUARDED and extremes.at_risk(equation, scopes):
             bind = partial(extremes.keeping_nan, bind)
+        if self._on_cpu and primitive.name == "reduce_sum":
+            bind = sums.summed
         if self._on_cpu and primitive.name in layout.RULES:
             rule = partial(layout.RULES[primitive.name], bind, **params)
             if primitive.name in layout.ELEMENTWISE:

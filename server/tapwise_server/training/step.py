@@ -91,7 +91,10 @@ class Step:
         self, platform: str, state: State, fixed: Tensors, batch: Tensors, controls: Controls
     ) -> tuple[State, Array]:
         """The new state, and [this batch's share of the loss, the gradient's norm]."""
-        return self.update(state, self.gradients(platform, state, fixed, batch, controls), controls)
+        found = self.gradients(platform, state, fixed, batch, controls)
+        if platform == "cpu":  # or XLA copies each weight, in case it is moved before its last use
+            state, found = lax.optimization_barrier((state, found))
+        return self.update(state, found, controls)
 
     def gradients(
         self,
