@@ -32,6 +32,7 @@ WIDE = 16
 """Channels on both sides, from which Winograd's transforms can repay themselves."""
 OWN_STRIP, SHARED_STRIP = 700_000, 4_000_000
 """Winograd's strips, for one core's cache and for several cores. XLA splits only a large product."""
+IN_PLACE = "product, filter in place"
 
 
 @dataclass(frozen=True)
@@ -51,21 +52,26 @@ class Chooser:
             return Candidate(name, cost, partial(apply, layer, role, **options))
 
         depthwise, strided = 1 < layer.groups == layer.channels == layer.outputs, max(layer.strides) > 1
+        if not self.prepared and layer.groups == 1 and layer.taps > 1:
+            cost = _product_cost(layer, role) + layer.pixels * layer.channels * layer.taps * TURN
+            yield candidate(IN_PLACE, cost, product.apply, turns_filter=False)
         mirrors = depthwise or (layer.groups == 1 and layer.taps > 1)
         if role == Role.INPUT and not strided and mirrors:
             for name, cost, run in self._candidates(layer.mirrored(), Role.OUTPUT):
-                yield Candidate(name, cost, partial(_mirrored, run, depthwise))
+                if name != IN_PLACE:  # mirroring would move it
+                    yield Candidate(name, cost, partial(_mirrored, run, depthwise))
             return
-        yield candidate("direct", _direct_cost(layer, role), direct.apply)
+        turning = 0 if self.prepared or layer.taps == 1 else math.prod(layer.shape(Role.FILTER)) * TURN
+        yield candidate("direct", _direct_cost(layer, role) + turning, direct.apply)
         if depthwise and layer.taps <= MAX_SHIFTS:
             yield candidate("shifts", layer.pixels * layer.channels * layer.taps * MOVE / 4, shifts.apply)
         if layer.groups > 1:
             return
-        yield candidate("product", _product_cost(layer, role), product.apply)
+        yield candidate("product", _product_cost(layer, role) + turning, product.apply)
         if role == Role.INPUT or layer.taps == 1:
             return
         if not strided and layer.outputs < layer.channels:
-            yield _by_output_windows(layer, role)
+            yield _by_output_windows(layer, role, turning)
         wide = min(layer.channels, layer.outputs) >= WIDE
         if self.winograd and layer.window == (3, 3) and layer.unit_steps and wide:
             strip = OWN_STRIP if self.in_pieces else SHARED_STRIP
@@ -104,7 +110,7 @@ def _mirrored(run: Callable[..., Array], depthwise: bool, a: Array, weight: Arra
     return run(a, _flipped(weight if depthwise else weight.swapaxes(0, 1)))
 
 
-def _by_output_windows(layer: Layer, role: Role) -> Candidate:
+def _by_output_windows(layer: Layer, role: Role, turning: float) -> Candidate:
     """The product with windows on the output's side, which moves less where outputs are few."""
     mirror, its_role = layer.mirrored(), Role.INPUT if role == Role.OUTPUT else role
     run = partial(product.apply, mirror, its_role)
@@ -113,7 +119,7 @@ def _by_output_windows(layer: Layer, role: Role) -> Candidate:
         return _flipped(run(g, x)).swapaxes(0, 1)
 
     whole = partial(_mirrored, run, False) if role == Role.OUTPUT else of_filter
-    return Candidate("mirrored product", _product_cost(mirror, its_role), whole)
+    return Candidate("mirrored product", _product_cost(mirror, its_role) + turning, whole)
 
 
 def _multiplying(rows: int, inner: int, columns: int) -> float:

@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from tapwise_lowering.convolution.layer import Layer, Role, in_role
+from tapwise_lowering.convolution.layer import Layer, Role, transpose
 from tapwise_lowering.taps.arrays import along, held, take, total
 
 
@@ -44,16 +44,40 @@ def _overlapped(layer: Layer, windows: Array) -> Array:
     return y
 
 
-def apply(layer: Layer, role: Role, a: Array, b: Array) -> Array:
-    def matrix(weight: Array) -> Array:
-        return jnp.moveaxis(weight, 1, -1).reshape(layer.outputs, -1)
+def apply(layer: Layer, role: Role, a: Array, b: Array, *, turns_filter: bool = True) -> Array:
+    """A window has its channels last and a filter has them first, so one of the two must be turned."""
 
-    def convolve(x: Array, weight: Array) -> Array:
+    def turned(rows: Array, inner: int) -> Array:
+        return rows.reshape(len(rows), -1, inner).swapaxes(1, 2).reshape(rows.shape)
+
+    def windows(x: Array) -> Array:
         rows = held(_windows(layer, x).reshape(layer.pixels, -1))
-        return held(jnp.einsum("pk,ok->po", rows, matrix(weight), precision="highest")).reshape(
-            layer.shape(Role.OUTPUT)
-        )
+        return rows if turns_filter else held(turned(rows, layer.channels))
 
-    if role == Role.INPUT and layer.taps > 1 and not _tiles(layer):
-        return _overlapped(layer, jnp.matmul(a.reshape(layer.pixels, -1), matrix(b), precision="highest"))
-    return in_role(convolve, layer, role, a, b)
+    def matrix(weight: Array) -> Array:
+        rows = weight.reshape(layer.outputs, -1)
+        return turned(rows, layer.taps) if turns_filter else rows
+
+    if role == Role.OUTPUT:
+        # A filter that is copied in any case gets its outputs last, and is then quicker to pack.
+        columns = held(matrix(b).T) if turns_filter and layer.taps > 1 else matrix(b).T
+        return held(jnp.matmul(windows(a), columns, precision="highest")).reshape(layer.shape(role))
+    g = held((b if role == Role.FILTER else a).reshape(layer.pixels, -1))
+    if role == Role.FILTER:
+        return transpose(matrix, layer.shape(role), _over_pixels(g, windows(a)))
+    rows = held(jnp.matmul(g, matrix(b), precision="highest"))
+    if layer.taps == 1 or _tiles(layer):
+        return transpose(windows, layer.shape(role), rows)
+    return _overlapped(layer, rows if turns_filter else held(turned(rows, layer.taps)))
+
+
+def _over_pixels(a: Array, b: Array) -> Array:
+    """aᵀ · b."""
+    if quicker_transposed(len(a), a.shape[1], b.shape[1]):
+        return _over_pixels(b, a).T
+    return held(lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision="highest"))
+
+
+def quicker_transposed(summed: int, rows: int, columns: int) -> bool:
+    """For a product whose operands both have the sum first. Eigen is slow on a tall result of a long sum."""
+    return summed > rows > columns

@@ -180,7 +180,8 @@ def apply(layer: Layer, role: Role, a: Array, b: Array, *, plan: Plan) -> Array:
         zeros = [jnp.zeros((len(lane), layer.outputs, layer.channels), a.dtype) for lane in at_points]
         sums = _filter_sums(x, g, plan) if strips.count == 1 else lax.scan(add, zeros, numbers)[0]
         flat = jnp.concatenate(sums).reshape(-1, layer.outputs * layer.channels)
-        return jnp.matmul(np.vstack(at_points).T, flat, precision="highest").T.reshape(layer.shape(role))
+        by_place = held(jnp.matmul(np.vstack(at_points).T, flat, precision="highest"))
+        return by_place.T.reshape(layer.shape(role))
     places, shape = held(b.reshape(*b.shape[:2], 9).T.reshape(9, -1)), (-1, layer.channels, layer.outputs)
     filters = [jnp.matmul(lane, places, precision="highest").reshape(shape) for lane in at_points]
     part = replace(layer, batch=strips.pictures, sizes=(strips.height + 2, width + 2), padding=((0, 0),) * 2)

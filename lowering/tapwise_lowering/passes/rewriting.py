@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal
 
@@ -49,9 +50,9 @@ class Rewriter:
         """The function's results, each in memory. It takes no gradient any more."""
         closed, shapes = jax.make_jaxpr(function, return_shape=True)()
         results = self.run(closed, [])
-        tree: T = jax.tree.unflatten(
-            jax.tree.structure(shapes), map(held, results) if self._on_cpu else results
-        )
+        if self._on_cpu:  # flat, or a transposition is left for each reader to do
+            results = [held(x.ravel()).reshape(x.shape) for x in map(jnp.asarray, results)]
+        tree: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return tree
 
     def run(self, closed: ClosedJaxpr, arrays: Sequence[Array]) -> list[Array]:

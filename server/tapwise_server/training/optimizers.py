@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.taps.arrays import held
@@ -40,9 +40,27 @@ def direction(spec: Optimizer) -> optax.GradientTransformation:
     return optax.chain(adam, decay) if spec.name == "adamw" else optax.chain(decay, adam)
 
 
+def moved(spec: Optimizer, rate: Array, gradients: Any, old: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The parameters and the optimiser's state, after one step."""
+    parameters, state = old
+    moves, state = direction(spec).update(gradients, state, parameters)
+    return jax.tree.map(lambda p, m: (p - rate.astype(p.dtype) * m).astype(p.dtype), parameters, moves), state
+
+
+def moved_flat(spec: Optimizer, rate: Array, gradients: Any, old: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The same, for a CPU: a loop whose last axis is a filter's 3 places fills no vector."""
+    flat = lax.optimization_barrier(jax.tree.map(jnp.ravel, (gradients, old)))
+    new = lax.optimization_barrier(moved(spec, rate, *flat))
+    shaped: tuple[Any, Any] = jax.tree.map(lambda array, like: array.reshape(like.shape), new, old)
+    return shaped
+
+
 def _squares(gradient: Array) -> Array:
-    """By rows first: on a CPU, XLA sums to a single number several times as slowly."""
-    return held(jnp.square(gradient).sum(range(1, gradient.ndim))).sum()
+    """By rows first: on a CPU, XLA sums to a single number several times as slowly.
+
+    Behind a barrier, or the squares are stored to be shared with Adam's.
+    """
+    return held(jnp.square(held(gradient)).sum(range(1, gradient.ndim))).sum()
 
 
 @jax.named_scope(NAN_ASIDE)  # a NaN shows in the norm, which ends the job

@@ -51,7 +51,7 @@ class Piecewise:
         gradients = jax.jit(partial(step.gradients, "cpu"))
         piece = build(gradients.trace(state, fixed, rows, controls, divisors.out_info), pieces=count)
         add = jax.jit(partial(jax.tree.map, jnp.add), donate_argnums=0).trace(piece.out_info, piece.out_info)
-        update = jax.jit(step.update, donate_argnums=0).trace(state, piece.out_info, controls)
+        update = jax.jit(partial(step.update, "cpu"), donate_argnums=0).trace(state, piece.out_info, controls)
         return cls(count, divisors, piece, build(add), build(update))
 
     def __call__(

@@ -94,7 +94,7 @@ class Step:
         found = self.gradients(platform, state, fixed, batch, controls)
         if platform == "cpu":  # or XLA copies each weight, in case it is moved before its last use
             state, found = lax.optimization_barrier((state, found))
-        return self.update(state, found, controls)
+        return self.update(platform, state, found, controls)
 
     def gradients(
         self,
@@ -134,7 +134,7 @@ class Step:
         with tuned_for("cpu", self.shortcuts):
             return multiply_adds(jax.make_jaxpr(forward)(state, fixed, batch).jaxpr)
 
-    def update(self, state: State, found: Found, controls: Controls) -> tuple[State, Array]:
+    def update(self, platform: str, state: State, found: Found, controls: Controls) -> tuple[State, Array]:
         loss, gradients, state = found.loss, found.gradients, state._replace(buffers=found.buffers)
         if state.gathered:
             loss *= controls.share.astype(loss.dtype)
@@ -143,11 +143,11 @@ class Step:
             )
             state, norm = lax.cond(
                 controls.is_last,
-                lambda: self._moved(state, summed, controls.rate),
+                lambda: self._moved(platform, state, summed, controls.rate),
                 lambda: (state._replace(gathered=summed), jnp.zeros((), jnp.float32)),
             )
         else:
-            state, norm = self._moved(state, gradients, controls.rate)
+            state, norm = self._moved(platform, state, gradients, controls.rate)
         return state, jnp.stack([loss, norm.astype(loss.dtype)])
 
     def _tuned(self, platform: str, function: Callable[[], T], in_pieces: bool = False) -> T:
@@ -157,14 +157,10 @@ class Step:
                 function
             )
 
-    def _moved(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
+    def _moved(self, platform: str, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
         gradients, norm = optimizers.clipped(gradients, self.recipe)
-        moves, optimizer = optimizers.direction(self.recipe.optimizer).update(
-            gradients, state.optimizer, state.parameters
-        )
-        parameters = jax.tree.map(
-            lambda p, m: (p - rate.astype(p.dtype) * m).astype(p.dtype), state.parameters, moves
-        )
+        move = optimizers.moved_flat if platform == "cpu" else optimizers.moved
+        parameters, optimizer = move(self.recipe.optimizer, rate, gradients, (state.parameters, state.optimizer))
         emptied = jax.tree.map(jnp.zeros_like, state.gathered)
         return State(parameters, state.buffers, optimizer, emptied), norm.astype(jnp.float32)
 
