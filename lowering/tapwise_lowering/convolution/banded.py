@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from tapwise_lowering.convolution import direct
 from tapwise_lowering.convolution.layer import Layer, Role, transpose
-from tapwise_lowering.taps.arrays import held, pad_axis, take
+from tapwise_lowering.taps.arrays import held
 
 Inner = Callable[[Array, Array], Array]
 """The same role of `inner_layer`."""
@@ -22,14 +22,16 @@ def _reach(layer: Layer, block: int) -> int:
 
 
 def inner_layer(layer: Layer, block: int) -> Layer:
+    """Its input is padded already."""
+    axes = zip(layer.counts, layer.strides, layer.spans, strict=True)
     return Layer(
         layer.batch * -(-layer.counts[-1] // block),
-        layer.sizes[:-1],
+        tuple((count - 1) * step + span for count, step, span in axes)[:-1],
         _reach(layer, block) * layer.channels,
         block * layer.outputs,
         layer.window[:-1],
         layer.strides[:-1],
-        layer.padding[:-1],
+        ((0, 0),) * (layer.rank - 1),
         layer.dilation[:-1],
     )
 
@@ -52,9 +54,12 @@ def apply(layer: Layer, role: Role, a: Array, b: Array, *, block: int, inner: In
         y = y.reshape(layer.batch, *small.counts, blocks * block, layer.outputs)
         return lax.slice_in_dim(y, 0, layer.counts[-1], axis=last)
 
-    index, before = np.arange(blocks)[:, None] * block * step + np.arange(reach), layer.padding[-1][0]
-    x = take(held(pad_axis(a, last, before, index.max() + 1 - before - layer.sizes[-1])), index, last)
-    x = jnp.moveaxis(x, last, 1).reshape(small.shape(Role.INPUT))
+    padded = layer.padded(a, (*small.counts, blocks * block))
+    rows = held(padded.reshape(layer.batch, *small.sizes, -1))
+    starts = np.arange(blocks, dtype=np.int32)[:, None] * block * step * layer.channels
+    numbers = lax.GatherDimensionNumbers((0, *range(2, last + 2)), (), (last,))
+    x = lax.gather(rows, starts, numbers, (*rows.shape[:-1], small.channels), mode="promise_in_bounds")
+    x = x.reshape(small.shape(Role.INPUT))
     if role == Role.OUTPUT:
         y = inner(x, banded(b))
         if reach == layer.window[-1]:
