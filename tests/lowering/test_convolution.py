@@ -29,6 +29,7 @@ LAYERS = {
     "3×3": layer((7, 10), 17, 16, 3, padding=1),
     "padding past the window": layer((3, 2), 2, 1, (2, 3), padding=(3, 1)),
     "1×1, strided": layer((6, 7), 5, 6, 1, stride=2, padding=1),
+    "1×1, widening": layer((6, 7), 3, 8, 1),
     "stem": layer((11, 12), 3, 4, (5, 3), stride=(2, 3), padding=(2, 1), dilation=(1, 2)),
     "patches with a remainder": layer((9, 7), 5, 4, (4, 3), stride=(4, 3), padding=(1, 0)),
     "stride past the window": layer((13,), 5, 3, 2, stride=4),
@@ -62,8 +63,9 @@ def run(candidates, role, given):
         return [np.asarray(y) for y in compiled(*(given[each] for each in OPERANDS[role]))]
 
 
-def ranked(layer, role, prepared=True):
-    return Chooser(winograd=True, prepared=prepared).ranked(layer, role)
+def ranked(layer, role, in_pieces=False):
+    """As in training, which has all of inference's candidates and one more."""
+    return Chooser(winograd=True, prepared=False, in_pieces=in_pieces).ranked(layer, role)
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
@@ -77,12 +79,13 @@ def test_every_strategy_is_pytorchs(layer):
 @pytest.mark.parametrize(("batch", "height", "strips"), [(6, 8, 3), (2, 77, 8)])
 def test_winograd_by_strips(monkeypatch, batch, height, strips):
     monkeypatch.setattr(chooser, "SHARED_STRIP", 0)
+    monkeypatch.setattr(chooser, "OWN_STRIP", 0)
     wide = layer((height, 32 if batch == 6 else 24), 16, 16, 3, padding=1, batch=batch)
     assert winograd._Strips.of(wide, 4, 0).count == strips
     given = operands(wide)
     for role, expected in in_torch(wide, given).items():
         (actual,) = run(
-            [each for each in ranked(wide, role, prepared=batch == 6) if each.name == "winograd 4"],
+            [each for each in ranked(wide, role, in_pieces=batch == 2) if each.name == "winograd 4"],
             role,
             given,
         )
@@ -103,12 +106,13 @@ def test_a_nan_or_an_inf_reaches_only_its_windows(name):
 
 
 def test_the_cost_rules():
-    def choice(layer, winograd=True):
-        return Chooser(winograd, prepared=True).ranked(layer, Role.OUTPUT)[0].name
+    def choice(layer, winograd=True, prepared=True):
+        return Chooser(winograd, prepared).ranked(layer, Role.OUTPUT)[0].name
 
     wide = layer((64, 64), 64, 64, 3, padding=1)
     assert choice(wide) == "winograd 4"
     assert "winograd" not in choice(wide, winograd=False)
     assert choice(layer((56, 56), 64, 256, 1)) == "product"
+    assert choice(layer((7, 7), 512, 512, 3, padding=1, batch=1), prepared=False) == chooser.IN_PLACE
     assert choice(layer((56, 56), 64, 64, 3, groups=64)) == "shifts"
     assert choice(layer((32, 32, 32), 16, 16, 3)).startswith("banded")

@@ -11,10 +11,10 @@ import pytest
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from tapwise_export.compiler import cpu_options
+from tapwise_export.compiler import compiled, cpu_options
 from tapwise_lowering import ops
 from tapwise_lowering.convolution.chooser import Chooser
-from tapwise_lowering.passes import hoisting
+from tapwise_lowering.passes import extremes, hoisting
 from tapwise_lowering.passes.rewriting import Rewriter
 from tests.support import assert_matches, noise
 
@@ -46,6 +46,7 @@ def every_rule(x):
         jnp.einsum("abcd,abce->aed", x, other),
         jnp.einsum("abcd,ebfd->efac", x, x),
         jnp.einsum("abcd,abcd->db", x, x),
+        jnp.einsum("abcd,abce->de", x, x[..., :3]),
         jnp.einsum("abcd,e->ebacd", x, other[0, 0, 0]),
     ]
 
@@ -63,6 +64,42 @@ def test_every_rule_in_every_order():
     for results in jax.jit(lying, compiler_options=cpu_options(one_run=True))(x):
         for actual, wanted in zip(results, expected, strict=True):
             assert_matches(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((2, 24, 21, 17), (0, 1, 2)),
+        ((3, 21, 23, 17), (0, 1, 2)),
+        ((2, 67, 160), (2,)),
+        ((2, 67, 160), (0, 1)),
+        ((2, 3, 2062, 2), (0, 2)),
+        ((257, 67), (0,)),
+        ((20000,), (0,)),
+    ],
+)
+def test_a_large_sum_is_numpys_and_stores_no_broadcast(shape, axes):
+    x = noise(*shape)
+    mean = x.mean(axes, keepdims=True)
+    if len(axes) < len(shape):
+        x.flat[0], x.flat[-1] = np.nan, np.inf
+    traced = jax.jit(partial(rewritten, lambda x, mean: jnp.square(x - mean).sum(axes))).trace(x, mean)
+    executable = compiled(traced, "cpu")
+    expected = np.square(x.astype(np.float64) - mean).sum(axes).astype(np.float32)
+    np.testing.assert_allclose(executable(x, mean), expected, rtol=1e-6)
+    assert extremes.are_safe(traced.jaxpr.jaxpr)
+    assert not re.search(r"%\w*broadcast(_fusion)?[.\d]* = ", executable.as_text().partition("ENTRY")[2])
+
+
+def test_a_large_sum_of_weights_is_done_at_load():
+    def scaled(weight, x):
+        return x * (weight / jnp.square(weight).sum(1, keepdims=True))
+
+    weight = noise(64, 512)
+    split = hoisting.split(jax.make_jaxpr(partial(rewritten, scaled))(weight, weight), ["weight"])
+    assert ("reduce" in primitives(split.prepare), "reduce" in primitives(split.main)) == (True, False)
+    (prepared,) = jaxpr_as_fun(split.prepare)(weight)
+    assert_matches(prepared, weight / np.square(weight).sum(1, keepdims=True), 1e-6)
 
 
 def test_tokens_and_pictures_share_one_layout():

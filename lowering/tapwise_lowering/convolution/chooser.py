@@ -23,7 +23,7 @@ MOVE = 0.2
 WEIGHT = 0.3
 """Reading one weight, which no cache holds from the last call."""
 TURN = 0.5
-"""One element of a product's operand that lies across its sum, as in a filter's gradient."""
+"""Transposing one element of a product's operand."""
 MAX_SHIFTS = 81
 """Places in a depthwise window. Each is a term to compile."""
 NARROW = 4
@@ -33,6 +33,7 @@ WIDE = 16
 OWN_STRIP, SHARED_STRIP = 700_000, 4_000_000
 """Winograd's strips, for one core's cache and for several cores. XLA splits only a large product."""
 IN_PLACE = "product, filter in place"
+"""For a filter that changes with every call, and is larger than the windows."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,11 @@ class Chooser:
             return Candidate(name, cost, partial(apply, layer, role, **options))
 
         depthwise, strided = 1 < layer.groups == layer.channels == layer.outputs, max(layer.strides) > 1
-        if not self.prepared and layer.groups == 1 and layer.taps > 1:
+        windowed = layer.groups == 1 and layer.taps > 1
+        if windowed and not self.prepared:
             cost = _product_cost(layer, role) + layer.pixels * layer.channels * layer.taps * TURN
             yield candidate(IN_PLACE, cost, product.apply, turns_filter=False)
-        mirrors = depthwise or (layer.groups == 1 and layer.taps > 1)
-        if role == Role.INPUT and not strided and mirrors:
+        if role == Role.INPUT and not strided and (depthwise or windowed):
             for name, cost, run in self._candidates(layer.mirrored(), Role.OUTPUT):
                 if name != IN_PLACE:  # mirroring would move it
                     yield Candidate(name, cost, partial(_mirrored, run, depthwise))
@@ -80,7 +81,7 @@ class Chooser:
                     f"winograd {tile}",
                     self._winograd_cost(layer, role, tile),
                     winograd.apply,
-                    plan=winograd.Plan(tile, strip, self.prepared and not self.in_pieces),
+                    plan=winograd.Plan(tile, strip, not self.in_pieces),
                 )
         if layer.rank == 3 or (layer.rank == 2 and layer.channels <= NARROW):
             for block in (1, 2, 4, 8):

@@ -73,11 +73,11 @@ def apply(layer: Layer, role: Role, a: Array, b: Array, *, turns_filter: bool = 
 
 def _over_pixels(a: Array, b: Array) -> Array:
     """aᵀ · b."""
-    if quicker_transposed(len(a), a.shape[1], b.shape[1]):
+    if quicker_exchanged(a, b):
         return _over_pixels(b, a).T
     return held(lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision="highest"))
 
 
-def quicker_transposed(summed: int, rows: int, columns: int) -> bool:
-    """For a product whose operands both have the sum first. Eigen is slow on a tall result of a long sum."""
-    return summed > rows > columns
+def quicker_exchanged(a: Array, b: Array) -> bool:
+    """For aᵀ · b, which goes to Eigen. That is slow on a tall result of a long sum."""
+    return a.shape[-2] > a.shape[-1] > b.shape[-1]

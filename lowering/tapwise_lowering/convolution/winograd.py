@@ -33,11 +33,11 @@ class Plan(NamedTuple):
     strip: int
     """About how many values at the points one strip has. Half as many for a filter's gradient."""
     side_by_side: bool
-    """Whether the output's lanes are fewer, and free to run on different cores. That takes more memory."""
+    """Whether there are only two lanes, which are free to run on different cores. That takes more memory."""
 
     @property
     def lanes(self) -> list[Points]:
-        rows = 2 if self.side_by_side else 1
+        rows = self.tile // 2 + 1 if self.side_by_side else 1
         return [[*range(at, at + rows)] for at in range(0, self.tile + 2, rows)]
 
 

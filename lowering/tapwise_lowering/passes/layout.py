@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tapwise_lowering.convolution.product import quicker_transposed
+from tapwise_lowering.convolution.product import quicker_exchanged
 from tapwise_lowering.taps.arrays import along, held, take
 
 Order = tuple[int, ...]
@@ -229,10 +229,8 @@ def _product(bind: Bind, a: View, b: View, *, dimension_numbers: Any, **_: Any) 
     named = [(0, axis) for axis in dimension_numbers[1][0]]
     named += [(side, axis) for side, each in enumerate((left, right)) for axis in sorted(each.free)]
     sides = [(0, left), (1, right)]
-    # Only a first operand with its sum last is fast.
-    if left.summed_first and (
-        not right.summed_first or quicker_transposed(*left.array.shape[-2:], right.array.shape[-1])
-    ):
+    # A first operand is fastest with its sum last.
+    if left.summed_first and (not right.summed_first or quicker_exchanged(left.array, right.array)):
         sides.reverse()
     shared = (0,) if batch[0] else ()
     numbers = tuple((len(shared) + (not each.summed_first),) for _, each in sides), (shared, shared)

@@ -160,7 +160,9 @@ class Step:
     def _moved(self, platform: str, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
         gradients, norm = optimizers.clipped(gradients, self.recipe)
         move = optimizers.moved_flat if platform == "cpu" else optimizers.moved
-        parameters, optimizer = move(self.recipe.optimizer, rate, gradients, (state.parameters, state.optimizer))
+        parameters, optimizer = move(
+            self.recipe.optimizer, rate, gradients, (state.parameters, state.optimizer)
+        )
         emptied = jax.tree.map(jnp.zeros_like, state.gathered)
         return State(parameters, state.buffers, optimizer, emptied), norm.astype(jnp.float32)
 
