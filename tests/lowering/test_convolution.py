@@ -13,7 +13,8 @@ from tapwise_lowering.convolution.chooser import Chooser
 from tapwise_lowering.convolution.layer import Layer, Role
 from tapwise_lowering.convolution.primitive import OPERANDS
 from tapwise_lowering.dtypes import full_width
-from tests.support import assert_matches
+from tapwise_lowering.rules.aten.convolution import convolution
+from tests.support import assert_matches, noise, torch_grads
 
 
 def layer(sizes, channels, outputs, window, stride=1, padding=0, dilation=1, groups=1, batch=2):
@@ -35,6 +36,7 @@ LAYERS = {
     "stride past the window": layer((13,), 5, 3, 2, stride=4),
     "depthwise": layer((5, 7), 6, 6, 3, padding=2, dilation=2, groups=6),
     "depthwise, strided": layer((7, 8), 4, 4, 3, stride=2, padding=1, groups=4),
+    "padded pairs, beside a short axis": layer((8, 2), 3, 7, (2, 3), stride=(2, 3), padding=(1, 2)),
     "groups": layer((5, 5), 4, 6, 3, groups=2),
     "volume": layer((3, 4, 5), 6, 16, 3, padding=1, batch=1),
 }
@@ -116,3 +118,20 @@ def test_the_cost_rules():
     assert choice(layer((7, 7), 512, 512, 3, padding=1, batch=1), prepared=False) == chooser.IN_PLACE
     assert choice(layer((56, 56), 64, 64, 3, groups=64)) == "shifts"
     assert choice(layer((32, 32, 32), 16, 16, 3)).startswith("banded")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_portable_convolution_of_padded_pairs_compiles(transposed):
+    """As it is written, XLA's simplifier aborts on the transposed one, and on the other's gradient."""
+    geometry = None, (2, 3), (1, 2), (1, 1), transposed, (0, 0), 1
+    arrays = noise(1, 3, 8, 2), noise(3, 3, 2, 3)
+    expected = torch.convolution(*map(torch.tensor, arrays), *geometry).numpy()
+    grad = noise(*expected.shape)
+
+    def both(x, weight):
+        y, back = jax.vjp(lambda *given: convolution(*given, *geometry), x, weight)
+        return y, *back(grad)
+
+    grads = torch_grads(lambda *given: torch.convolution(*given, *geometry), arrays, grad)
+    for actual, wanted in zip(jax.jit(both)(*arrays), [expected, *grads], strict=True):
+        assert_matches(actual, wanted, 1e-5)

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tapwise_lowering.convolution.layer import Layer, Role, in_role
+from tapwise_lowering.kernels.xla_convolution import convolved
 
 
 def apply(layer: Layer, role: Role, a: Array, b: Array) -> Array:
     axes = "DHW"[-layer.rank :]
 
     def convolve(x: Array, weight: Array) -> Array:
-        return lax.conv_general_dilated(
+        return convolved(
             x,
             jnp.moveaxis(weight, (1, 0), (-2, -1)),
             layer.strides,

@@ -14,6 +14,7 @@ from tapwise_lowering.convolution.primitive import convolve
 from tapwise_lowering.dtypes import FLOAT32, accumulator
 from tapwise_lowering.kernels.pointwise import before_enlarging
 from tapwise_lowering.kernels.product_convolution import by_patches, by_products
+from tapwise_lowering.kernels.xla_convolution import convolved
 from tapwise_lowering.precision import multiply
 from tapwise_lowering.rules.registry import aten
 
@@ -67,7 +68,7 @@ def convolution(
         geometry |= {"rhs_dilation": dilation, "feature_group_count": groups}
         if on_cpu and work.name == "float64":
             return by_products(x, weight, **geometry)
-        return lax.conv_general_dilated(x, weight, precision=precision, **geometry)
+        return convolved(x, weight, precision=precision, **geometry)
 
     if x.dtype == FLOAT32 and unpadded and max(*stride, *weight.shape[2:]) == 1:
         y = before_enlarging(partial(multiply, product), x, weight)
