@@ -22,7 +22,7 @@ from tapwise_export.compiling.keys import executable_key
 from tapwise_export.compiling.ownership import owned
 from tapwise_export.compiling.report import Report
 from tapwise_export.compiling.shelf import FolderShelf
-from tapwise_export.compiling.targets import Target
+from tapwise_export.compiling.targets import NAMES, Target
 from tapwise_export.program import Gradients, Program
 from tapwise_lowering.dtypes import full_width
 from tapwise_lowering.signature import shape_at
@@ -37,6 +37,9 @@ def prepare(folder: Path, bundle: Path, target: Target) -> None:
         from tapwise.demo.model import UNet
 
         export(UNet().eval(), (torch.randn(2, 3, 64, 64),), bundle, formats=["stablehlo"])
+    if target.name not in NAMES:
+        print(f"Cross-compiling is left out: {target.name} is not among the named targets.")
+        return
     opened = Bundle(bundle)
     Builder(opened, devices.without_hardware(target), FolderShelf(folder)).build_all(
         [opened.sample_sizes], True, lambda *_: None
@@ -59,9 +62,10 @@ def compare(folder: Path, bundle: Bundle, device: Device) -> None:
     shelf, graph, weights = FolderShelf(folder), bundle.graph, bundle.manifest.weights
     for gradients in (None, Gradients.everything(graph, weights)):
         program = Program(graph, weights, gradients)
-        stored = shelf.find(executable_key(program, bundle.sample_sizes, device.target))
-        assert stored is not None
-        measure(bundle, program, shelf.read(stored), stored, device)
+        if device.target.name in NAMES:
+            stored = shelf.find(executable_key(program, bundle.sample_sizes, device.target))
+            assert stored is not None
+            measure(bundle, program, shelf.read(stored), stored, device)
         measure(bundle, program, *executable.compile_program(program, bundle.sample_sizes, device), device)
 
 

@@ -3,7 +3,6 @@
 python -m benchmarks.onnx_files
 """
 
-import multiprocessing
 import tempfile
 import time
 from importlib import import_module
@@ -12,6 +11,7 @@ from pathlib import Path
 import jax
 
 import tapwise
+from benchmarks.processes import in_new_process
 
 _FORMS = ("xla", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
 
@@ -35,8 +35,7 @@ def _row(name: str) -> str:
 def main() -> None:
     print("| Model | XLA | StableHLO | Gradient | Export | Compile |\n|---|---|---|---|---|---|")
     for name in import_module("tests.onnx_models").MODELS:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(_row, [name]), flush=True)
+        print(in_new_process(_row, name), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ of XLA's own computes the summand and adds a few slabs of it, and YNNPACK sums t
 """
 
 import math
+from itertools import product
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from tapwise_lowering.tuning import NAN_ASIDE
 MIN_ELEMENTS = 1 << 14
 MIN_RUN = 16
 """Elements of a slab that lie side by side. The loop is vectorised along them."""
-SLABS = (8, 7, 6, 10, 9, 12, 11, 14, 13, 5, 4, 2)
+SLABS = (8, 7, 6, 10, 9, 12, 11, 14, 13, 5, 4)
 """The best first. LLVM unrolls a loop over so few."""
 
 
@@ -35,8 +36,7 @@ def _by_slabs(x: Array, axis: int, slabs: int) -> Array:
 def summed(x: Array, *, axes: tuple[int, ...]) -> Array:
     if x.dtype != np.float32 or x.size < MIN_ELEMENTS:
         return lax.reduce_sum(x, axes)
-    for axis in axes:
-        for slabs in SLABS[:-1] if axis < axes[-1] else SLABS:
-            if x.shape[axis] % slabs == 0 and math.prod(x.shape[axis:]) >= slabs * MIN_RUN:
-                return lax.reduce_sum(_by_slabs(x, axis, slabs), axes)
-    return lax.reduce_sum(held(x), axes)
+    for axis, slabs in [*product(axes, SLABS), *product(axes, [2])]:
+        if x.shape[axis] % slabs == 0 and math.prod(x.shape[axis:]) >= slabs * MIN_RUN:
+            return lax.reduce_sum(_by_slabs(x, axis, slabs), axes)
+    return lax.reduce_sum(held(x), axes)  # one stored summand still moves less than its broadcasts
