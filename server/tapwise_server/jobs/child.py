@@ -66,6 +66,7 @@ def _run(task: Task, pipe: Connection) -> Any:
 
 
 def _isolate(task: Task) -> None:
+    keep_freed_memory()  # before any thread, whose own arena would give its memory back after every step
     os.setsid()  # a group of its own, which takes the compiler's helpers with it
     with task.log.open("ab") as log:
         for stream in (1, 2):
@@ -78,7 +79,6 @@ def _isolate(task: Task) -> None:
         os.nice(5)
     if not task.accelerators:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    keep_freed_memory()
 
 
 def _end_with_worker() -> None:
