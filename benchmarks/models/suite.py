@@ -1,6 +1,7 @@
 """The models, with random weights and no dropout, so that every contender's results can be compared."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -69,34 +70,38 @@ class _Field(nn.Module):
         return self.model(x)[self.field]
 
 
-def _labels(count: int) -> dict[int, str]:
-    return {number: str(number) for number in range(count)}
+def _from_transformers(config: str, model: str, field: str = "logits", **settings: Any) -> nn.Module:
+    import transformers
+
+    made = getattr(transformers, f"{config}{model}")(getattr(transformers, f"{config}Config")(**settings))
+    for layer in made.modules():
+        if isinstance(layer, nn.Dropout | nn.Dropout2d):
+            layer.p = 0.0
+    return _Field(made, field)
 
 
-def _resnet() -> nn.Module:
-    from transformers import ResNetConfig, ResNetForImageClassification
+def _from_monai(name: str, **settings: Any) -> nn.Module:
+    from monai.networks import nets
 
-    return _Field(ResNetForImageClassification(ResNetConfig(id2label=_labels(1000))), "logits")
-
-
-def _segformer() -> nn.Module:
-    from transformers import SegformerConfig, SegformerForSemanticSegmentation
-
-    config = SegformerConfig(id2label=_labels(150), drop_path_rate=0.0, classifier_dropout_prob=0.0)
-    return _Field(SegformerForSemanticSegmentation(config), "logits")
+    model: nn.Module = getattr(nets, name)(**settings)
+    return model
 
 
-def _dinov2() -> nn.Module:
-    from transformers import Dinov2Config, Dinov2Model
-
-    config = Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14)
-    return _Field(Dinov2Model(config), "last_hidden_state")
+def _classifier(config: str, **settings: Any) -> Callable[[], nn.Module]:
+    return partial(_from_transformers, config, "ForImageClassification", num_labels=1000, **settings)
 
 
-def _segresnet() -> nn.Module:
-    from monai.networks.nets.segresnet import SegResNet
+def _segmenter(config: str, classes: int, **settings: Any) -> Callable[[], nn.Module]:
+    return partial(_from_transformers, config, "ForSemanticSegmentation", num_labels=classes, **settings)
 
-    return SegResNet(spatial_dims=3)
+
+def _efficientnet() -> nn.Module:
+    from monai.networks.nets.efficientnet import EfficientNetBN
+
+    model = EfficientNetBN("efficientnet-b0", pretrained=False)
+    model.drop_connect_rate, model._dropout.p = 0.0, 0.0
+    model.set_swish(memory_efficient=False)
+    return model
 
 
 class Entry(NamedTuple):
@@ -105,13 +110,46 @@ class Entry(NamedTuple):
     batches: tuple[int, ...] = (1, 8)
 
 
+_DINOV2 = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518, "patch_size": 14}
+_DYNUNET = {
+    "kernel_size": [3] * 4,
+    "strides": [1, 2, 2, 2],
+    "upsample_kernel_size": [2] * 3,
+    "filters": [16, 32, 64, 128],
+}
+_IN_3D = {"spatial_dims": 3, "in_channels": 1, "out_channels": 3}
+_IN_2D = {"spatial_dims": 2, "in_channels": 3, "out_channels": 1000}
+
 SUITE = {
     "U-Net": Entry(UNet, (3, 128, 128)),
-    "ResNet-50": Entry(_resnet, (3, 224, 224)),
-    "SegFormer-B0": Entry(_segformer, (3, 256, 256)),
-    "DINOv2-small": Entry(_dinov2, (3, 224, 224)),
+    "ResNet-50": Entry(_classifier("ResNet"), (3, 224, 224)),
+    "SegFormer-B0": Entry(_segmenter("Segformer", 150, drop_path_rate=0.0), (3, 256, 256)),
+    "DINOv2-small": Entry(
+        partial(_from_transformers, "Dinov2", "Model", "last_hidden_state", **_DINOV2), (3, 224, 224)
+    ),
     "EDSR": Entry(SuperResolution, (3, 64, 64)),
-    "SegResNet": Entry(_segresnet, (1, 64, 64, 64), (1, 2)),
+    "SegResNet": Entry(partial(_from_monai, "SegResNet", spatial_dims=3), (1, 64, 64, 64), (1, 2)),
+    "EfficientNet-B0": Entry(_efficientnet, (3, 225, 225)),
+    "ConvNeXt-T": Entry(_classifier("ConvNext"), (3, 200, 232)),
+    "DenseNet-121": Entry(partial(_from_monai, "DenseNet121", **_IN_2D), (3, 197, 213)),
+    "DeepLabV3": Entry(_segmenter("MobileViT", 21, output_stride=16), (3, 256, 320)),
+    "Swin-T": Entry(_classifier("Swin", drop_path_rate=0.0), (3, 224, 224)),
+    "DynUNet": Entry(partial(_from_monai, "DynUNet", **_IN_3D, **_DYNUNET), (1, 40, 56, 72), (1, 2)),
+    "RegNet-Y": Entry(_classifier("RegNet"), (3, 193, 225)),
+    "GLPN": Entry(
+        partial(_from_transformers, "GLPN", "ForDepthEstimation", "predicted_depth", drop_path_rate=0.0),
+        (3, 224, 288),
+    ),
+    "Attention U-Net": Entry(
+        partial(
+            _from_monai,
+            "AttentionUnet",
+            **_IN_2D | {"out_channels": 5},
+            channels=(24, 48, 96, 192),
+            strides=(2, 2, 2),
+        ),
+        (3, 168, 200),
+    ),
 }
 
 
