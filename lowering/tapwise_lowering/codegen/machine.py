@@ -81,7 +81,8 @@ def _engine() -> Any:
     target = llvm.Target.from_default_triple().create_target_machine()
     # This memory manager keeps an object's sections together, as its 32-bit offsets need.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target, use_lmm=True)
-    engine.detach()  # never freed: a thread may still be in its code when Python exits
+    # Never freed, since a thread may still be in its code when Python exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
 
 
