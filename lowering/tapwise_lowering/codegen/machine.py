@@ -75,27 +75,28 @@ def compile(routines: Iterable[Routine]) -> Library:
 
 
 @cache
-def _engine() -> Any:
+def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_default_triple().create_target_machine()
-    # This memory manager keeps an object's sections together, as its 32-bit offsets need.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target, use_lmm=True)
-    # Never freed, since a thread may still be in its code when Python exits.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def load(library: Library) -> dict[str, int]:
     """The address of each routine. It stays for the life of the process."""
+
+    def address(name: str) -> int:
+        if name not in _addresses:
+            unit = llvm.JITLibraryBuilder().add_object_img(library[name].data).add_current_process()
+            for needed in library[name].needs:
+                unit.import_symbol(needed, address(needed))
+            linked = unit.export_symbol(name).link(_linker(), name)
+            # Never freed, since a thread may still be in the code when Python exits.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((linked, _linker())))
+            _known[name], _addresses[name] = library[name], linked[name]
+        return _addresses[name]
+
     with _lock:
-        if new := [name for name in library if name not in _addresses]:
-            _known.update(library)
-            for name in new:
-                _engine().add_object_file(llvm.ObjectFileRef.from_data(library[name].data))
-            _engine().finalize_object()
-            _addresses.update({name: _engine().get_function_address(name) for name in new})
-        return {name: _addresses[name] for name in library}
+        return {name: address(name) for name in library}
 
 
 def function(routine: Routine) -> Any:
