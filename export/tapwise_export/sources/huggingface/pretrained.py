@@ -6,6 +6,7 @@ from typing import Any
 from tapwise_export.compat import torch as compat
 from tapwise_export.errors import ExportError
 from tapwise_export.sources.errors import as_export_error
+from tapwise_export.sources.huggingface import backbones
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,12 @@ def _load(name: str) -> Any:
     config.use_cache = False  # a cache is not a tensor
     compat.use_own_kernels(config)
     model, report = kind.from_pretrained(
-        name, config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
+        name,
+        config=config,
+        key_mapping=backbones.without_timm(config),
+        trust_remote_code=False,
+        weights_only=True,
+        output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
         log.warning(
