@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tapwise_export.compiler.local import Compiler, LocalCompiler
@@ -16,11 +15,12 @@ from tapwise_export.format.manifest import ONNX
 from tapwise_export.format.storage import Arrays
 from tapwise_export.format.stored_bundle import StoredBundle
 from tapwise_export.hardware.targets import PLATFORMS
-from tapwise_export.media import folders, inference
+from tapwise_export.media import folders, formats, inference
 from tapwise_export.media.formats import MAX_PIXELS, NO_PROCESSING
 from tapwise_export.media.prediction import Prediction
 from tapwise_export.media.preprocess import preprocess
 from tapwise_export.media.processing import Processing
+from tapwise_export.media.resampling.host import resampler_for
 from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.runtime.engine import Engine
 from tapwise_export.runtime.loaded_model import LoadedModel
@@ -29,6 +29,10 @@ from tapwise_export.writers import stablehlo
 from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_lowering.ir import signature
 from tapwise_lowering.options import FULL
+
+_Path: TypeAlias = str | PathLike[str]
+_File: TypeAlias = _Path | bytes | NDArray[Any]
+_Files: TypeAlias = _File | Sequence[_File]
 
 
 class Bundle(StoredBundle):
@@ -79,31 +83,46 @@ class Bundle(StoredBundle):
         """From gradients of some outputs, those of the float inputs and the parameters, or of `wrt`."""
         return self.runner.backward(inputs, grads, wrt)
 
-    def predict(
-        self, source: str | PathLike[str] | bytes | NDArray[Any], *, max_pixels: int = MAX_PIXELS
-    ) -> Prediction:
-        """A photo or a volume through the bundle's `processing`: its path, its bytes, or an array."""
-        spec, name = self._require_processing(), "the input"
-        if isinstance(source, str | PathLike):
-            source, name = folders.read_file(Path(source).expanduser()), str(source)
-        if not isinstance(source, bytes | np.ndarray):
-            raise InputError(f"expected a path, a file's bytes or a NumPy array, got {type(source).__name__}")
-        return inference.predict(preprocess(spec, source, name, max_pixels), self.run)
+    def predict(self, source: _Files | Mapping[str, _Files], *, max_pixels: int = MAX_PIXELS) -> Prediction:
+        """A photo or a volume through the bundle's `processing`: its path, its bytes, or an array.
+
+        A list is one for each channel, or the slices of a DICOM series. Several inputs go by their names.
+        """
+        spec = self._require_processing()
+        named = source if isinstance(source, Mapping) else {spec.x.name: source}
+        if isinstance(source, Mapping) or len(spec.inputs) == 1:
+            signature.check_names("input", named, spec.inputs)
+        files = {name: folders.read_given(given, name, spec.takes) for name, given in named.items()}
+        name = str(source) if isinstance(source, str | PathLike) else "the input"
+        case = files if isinstance(source, Mapping) else files[spec.x.name]
+        resampler = resampler_for(self.runner.engine.device)
+        return inference.predict(preprocess(spec, case, name, max_pixels, resampler=resampler), self.run)
 
     def predict_files(
         self,
-        source: str | PathLike[str],
-        output: str | PathLike[str],
+        source: _Path | Mapping[str, _Path],
+        output: _Path,
         *,
         format: str | None = None,
         force: bool = False,
         max_pixels: int = MAX_PIXELS,
         progress: folders.Progress = lambda done, total: None,
+        overlay: bool = False,
+        colormap: bool = False,
     ) -> folders.Summary:
-        """A file or a folder to the like. A file that fails is listed in the summary, and stops no other."""
-        spec = self._require_processing()
-        items, summary = folders.plan(Path(source), Path(output), spec.formats, format, force)
-        return folders.work(items, summary, inference.stages(spec, self.run, max_pixels), progress)
+        """A file, a video or a folder to the like. A file that fails is in the summary, and stops no other.
+
+        Several inputs go by their names, or as one folder that has a subfolder of each name.
+        """
+        spec, view = self._require_processing(), formats.view(overlay, colormap)
+        paths = (
+            {name: Path(path) for name, path in source.items()}
+            if isinstance(source, Mapping)
+            else Path(source)
+        )
+        items, summary = folders.plan(paths, Path(output), spec.formats, format, force, spec.takes, view)
+        stages = inference.stages(spec, self.run, max_pixels, resampler_for(self.runner.engine.device))
+        return folders.work(items, summary, stages, progress)
 
     def _require_processing(self) -> ProcessingSpec:
         if self.processing_spec is None:

@@ -67,7 +67,7 @@ def _write(source: Source, folder: Path, options: Options) -> None:
     if processing is not None and not isinstance(processing, Suggested):
         # Before the long part. The guards are not yet widened, so its own sizes must wait.
         early = Processing.from_json(processing)
-        early = replace(early, input=replace(early.input, batch=None, size=None, resize_to=None))
+        early = early.without_sizes()
         ProcessingSpec.of(early, capture.graph, capture.traced)
 
     stage("Comparing XLA with the source")

@@ -52,6 +52,8 @@ class Settings(BaseSettings):
     """For both, None is the body's limit."""
     max_json_depth: int = Field(32, ge=4, le=500)
     max_request_memory_mb: int = Field(4096, ge=1)
+    max_decode_mb: int | None = Field(None, ge=1)
+    """For all the files that are being decoded and encoded. None is 128 for each core, and 512 at least."""
     max_upload_mb: int = Field(16384, ge=1)
     max_pixels: int = Field(MAX_PIXELS, ge=1)
     max_bundle_files: int = Field(MAX_MEMBERS, ge=1)

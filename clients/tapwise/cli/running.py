@@ -9,18 +9,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tapwise.cli import options, tables
+from tapwise.cli import arguments, options, tables
 from tapwise.cli.devices import leased
 from tapwise.cli.stages import counter
 from tapwise_lowering.errors import InputError
 
 if TYPE_CHECKING:
-    from tapwise_export.media.folders import Summary
+    from tapwise_export.media.folders import Sources, Summary
 
-Source = Annotated[Path | None, typer.Argument(metavar="[FILE_OR_FOLDER]", help="Photos, frames or volumes.")]
+Source = Annotated[
+    Path | None, typer.Argument(metavar="[FILE_OR_FOLDER]", help="Photos, a video, volumes or DICOM.")
+]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="NAME=FILE.npy", help="Tensors instead: one for each input."),
+    typer.Option(
+        "--input",
+        metavar="NAME=PATH",
+        help="For each input: a file or a folder, or with an .npz output a tensor as .npy.",
+    ),
 ]
 Output = Annotated[
     Path,
@@ -30,6 +36,10 @@ Format = Annotated[
     str | None, typer.Option("--format", help="Of the results in a folder, such as png, tiff or npy.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Also do the files whose results are there already.")]
+Overlay = Annotated[bool, typer.Option("--overlay", help="Draw the result on the photo, with a legend.")]
+Colormap = Annotated[
+    bool, typer.Option("--colormap", help="Draw depth or classes in colours, without the photo.")
+]
 
 
 def run(
@@ -40,6 +50,8 @@ def run(
     inputs: Inputs = None,
     kind: Format = None,
     force: Force = False,
+    overlay: Overlay = False,
+    colormap: Colormap = False,
     max_pixels: Annotated[
         int | None,
         typer.Option(envvar="TAPWISE_MAX_PIXELS", min=1, help="Of one file. Default: 160,000,000."),
@@ -70,7 +82,7 @@ def run(
     bundle = library.load_on(path, opened, precision, folder)
     predict = partial(bundle.predict_files, format=kind, force=force, max_pixels=max_pixels or MAX_PIXELS)
     if files:
-        _predict(predict, files, output, as_json)
+        _predict(partial(predict, overlay=overlay, colormap=colormap), files, output, as_json)
     else:
         _tensors(bundle.run, inputs or [], output, as_json)
 
@@ -83,6 +95,8 @@ def infer(
     inputs: Inputs = None,
     kind: Format = None,
     force: Force = False,
+    overlay: Overlay = False,
+    colormap: Colormap = False,
     url: options.Url = None,
     token: options.Token = None,
     as_json: options.AsJson = False,
@@ -95,25 +109,28 @@ def infer(
 
     remote_model = RemoteModel(options.connect(context), model)
     if files := _files(source, inputs or [], output):
-        _predict(partial(remote_model.predict_files, format=kind, force=force), files, output, as_json)
+        chosen: dict[str, Any] = {"format": kind, "force": force, "overlay": overlay, "colormap": colormap}
+        _predict(partial(remote_model.predict_files, **chosen), files, output, as_json)
     else:
         _tensors(remote_model.run, inputs or [], output, as_json)
 
 
-def _files(source: Path | None, inputs: list[str], output: Path) -> Path | None:
-    """The file or folder to go through the model's processing, or None for tensors."""
+def _files(source: Path | None, inputs: list[str], output: Path) -> "Sources | None":
+    """The files or folders to go through the model's processing, or None for tensors."""
     if bool(source) == bool(inputs):
-        raise InputError("give either a file or a folder, or --input NAME=FILE.npy for each input")
+        raise InputError("give either a file or a folder, or --input NAME=PATH for each input")
     # NAME=FILE.npy is a finished tensor, and must never be normalised again.
-    if source or len(inputs) > 1 or re.fullmatch(r"\s*\w+\s*=.*\.npy\s*", inputs[0], re.IGNORECASE):
+    if source or all(re.fullmatch(r"\s*[\w.]+\s*=.*\.npy\s*", each, re.IGNORECASE) for each in inputs):
         return source
     if output.suffix.lower() == ".npz":
         return None
+    if len(inputs) > 1:
+        return {name: Path(path) for name, path in arguments.named(inputs, "left=left.png").items()}
     return Path(inputs[0] if Path(inputs[0]).exists() else re.sub(r"^\s*\w+\s*=\s*", "", inputs[0]))
 
 
 def _tensors(call: Callable[[Any], Any], inputs: list[str], output: Path, as_json: bool) -> None:
-    from tapwise.cli import arguments, array_files, report
+    from tapwise.cli import array_files, report
 
     files = arguments.named(inputs, "x=x.npy")
     results = call({name: array_files.read(Path(file).expanduser()) for name, file in files.items()})
@@ -121,7 +138,7 @@ def _tensors(call: Callable[[Any], Any], inputs: list[str], output: Path, as_jso
     report.show_results(output, results, as_json)
 
 
-def _predict(predict: Callable[..., "Summary"], source: Path, output: Path, as_json: bool) -> None:
+def _predict(predict: Callable[..., "Summary"], source: "Sources", output: Path, as_json: bool) -> None:
     with counter("Files") as progress:
         summary = predict(source, output, progress=progress)
     if as_json:

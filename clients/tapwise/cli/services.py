@@ -63,6 +63,9 @@ def serve(
     max_request_memory_mb: Annotated[
         int | None, _option("What an undeclared shape may take to run. Default: 4096.")
     ] = None,
+    max_decode_mb: Annotated[
+        int | None, _option("Memory for all decoded files; more wait. Default: 128 a core, 512 at least.")
+    ] = None,
     max_pixels: Annotated[int | None, _option("Largest picture or volume. Default: 160,000,000.")] = None,
     max_upload_mb: Annotated[int | None, _option("Largest bundle or dataset. Default: 16384.")] = None,
     max_bundle_files: Annotated[int | None, _option("Most files in a bundle. Default: 1000.")] = None,

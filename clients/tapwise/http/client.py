@@ -12,8 +12,9 @@ from tapwise.http.jobs import Job
 from tapwise.http.remote import RETRIES, TIMEOUT_SECONDS, Remote
 from tapwise.http.routes import model_route, route, split, version_route
 from tapwise_export.format import storage
-from tapwise_export.media import folders, formats
+from tapwise_export.media import cases, folders, formats
 from tapwise_lowering.errors import InputError
+from tapwise_lowering.ir.signature import check_names
 
 if TYPE_CHECKING:
     from tapwise.http.torch_module import RemoteModule
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 PathLike: TypeAlias = str | os.PathLike[str]
 Tensors: TypeAlias = Mapping[str, Any]
 """Names → NumPy, PyTorch or JAX arrays."""
+_Files: TypeAlias = PathLike | bytes | Sequence[PathLike | bytes]
 _GRAD = "grad."
 
 
@@ -95,11 +97,23 @@ class Client:
         results = self._call(model, "backward", {**_checked("input", inputs), **incoming}, wanted)
         return {name.removeprefix(_GRAD): grad for name, grad in results.items()}
 
-    def predict(self, model: Model, source: PathLike | bytes, format: str | None = None) -> bytes:
+    def predict(
+        self,
+        model: Model,
+        source: _Files | Mapping[str, _Files],
+        format: str | None = None,
+        *,
+        overlay: bool = False,
+        colormap: bool = False,
+    ) -> bytes:
         """A photo or a volume through the model's processing. The result is a file's bytes."""
-        data = source if isinstance(source, bytes) else folders.read_file(Path(source).expanduser())
+        takes = cases.PICTURES if isinstance(source, bytes) else wire.takes_of(self.metadata(model))
+        named = source if isinstance(source, Mapping) else {next(iter(takes.inputs)): source}
+        check_names("input", named, takes.inputs)
+        files = {name: folders.read_given(given, name, takes) for name, given in named.items()}
         accept = formats.FORMATS[formats.named(format)].media_type if format else "*/*"
-        return wire.call_with_file(self._remote, model_route(str(model), "infer"), data, accept)
+        path, view = model_route(str(model), "infer"), formats.view(overlay, colormap)
+        return wire.call_with_files(self._remote, path, files, accept, view)
 
     def metadata(self, model: Model) -> dict[str, Any]:
         """Its inputs and outputs, as the inference protocol describes them."""

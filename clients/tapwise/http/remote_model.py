@@ -1,6 +1,6 @@
 """One version of a model on a server, called with files or tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tapwise.http.remote import Remote
 from tapwise.http.routes import model_route, split
 from tapwise_export.format import storage
 from tapwise_export.media import folders, formats
+from tapwise_export.media.codecs import npy
 from tapwise_export.media.folders import FatalError, Item, Summary
 from tapwise_lowering.errors import InputError
 
@@ -26,22 +27,39 @@ class RemoteModel:
         self._path = model_route(f"{split(reference)[0]}@{self._about['parameters']['version']}", "infer")
 
     def predict_files(
-        self, source: Path, output: Path, format: str | None, force: bool, progress: folders.Progress
+        self,
+        source: folders.Sources,
+        output: Path,
+        format: str | None,
+        force: bool,
+        progress: folders.Progress,
+        overlay: bool = False,
+        colormap: bool = False,
     ) -> Summary:
         if not (offered := self._about["parameters"].get("formats")):
             raise InputError(formats.NO_PROCESSING)
-        items, summary = folders.plan(source, output, offered.split(","), format, force)
+        takes, view = wire.takes_of(self._about), formats.view(overlay, colormap)
+        items, summary = folders.plan(source, output, offered.split(","), format, force, takes, view)
         stages = folders.Stages(
-            self._post,  # as the stage that works ahead, so that the server has two files in hand
-            lambda item, data, _: data,
-            lambda item, data: storage.write_bytes(item.destination, data),
+            # As the stage that works ahead, so that the server has two files in hand.
+            lambda item: None if item.is_video else self._post(item, folders.read(item)),
+            lambda item, data, progress: self._video(item, progress) if item.is_video else data,
+            lambda item, data: None if item.is_video else storage.write_bytes(item.destination, data),
         )
         return folders.work(items, summary, stages, progress)
 
-    def _post(self, item: Item) -> bytes:
-        data, accept = folders.read_file(item.source), formats.FORMATS[item.format].media_type
+    def _video(self, item: Item, progress: Callable[[int, int], None]) -> None:
+        """It is decoded and encoded here, and the server gets its frames."""
+        from tapwise_export.media import frames  # slow to import
+
+        frames.convert(
+            item, lambda pixels: self._post(item, {"": [npy.write(pixels)]}), formats.MAX_PIXELS, progress
+        )
+
+    def _post(self, item: Item, files: Mapping[str, Sequence[bytes]]) -> bytes:
+        accept = formats.FORMATS[item.format].media_type
         try:
-            return wire.call_with_file(self._remote, self._path, data, accept, timeout=None)
+            return wire.call_with_files(self._remote, self._path, files, accept, item.view, timeout=None)
         except RemoteError as error:
             if error.status in _FILE_AT_FAULT:
                 raise InputError(str(error).removeprefix("the request's body: ")) from None

@@ -5,12 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import httpx
 import numpy as np
 from numpy.typing import NDArray
 
 from tapwise.http.remote import Remote
 from tapwise_export.format.datatypes import DTYPES, datatype
 from tapwise_export.format.storage import Arrays
+from tapwise_export.media.cases import PICTURES, Takes
 from tapwise_lowering.errors import InputError
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -42,7 +44,27 @@ def call(
     return results
 
 
-def call_with_file(remote: Remote, path: str, data: bytes, accept: str, **options: Any) -> bytes:
-    headers = {"Content-Type": "image/*", "Accept": accept}
-    with remote.stream("POST", path, data, repeatable=True, headers=headers, **options) as response:
+def call_with_files(
+    remote: Remote,
+    path: str,
+    files: Mapping[str, Sequence[bytes]],
+    accept: str,
+    view: str | None,
+    **options: Any,
+) -> bytes:
+    """One case. A single file is the body, and more are a form with their inputs' names."""
+    parts = [(name, ("file", data)) for name, own in files.items() for data in own]
+    body, content_type = parts[0][1][1] if parts else b"", "image/*"
+    if len(parts) > 1:
+        form = httpx.Request("POST", remote.url, files=parts)
+        body, content_type = form.read(), form.headers["Content-Type"]
+    headers = {"Content-Type": content_type, "Accept": accept}
+    path += f"?{view}=true" if view else ""
+    with remote.stream("POST", path, body, repeatable=True, headers=headers, **options) as response:
         return response.read()
+
+
+def takes_of(metadata: Mapping[str, Any]) -> Takes:
+    """From a model's metadata."""
+    given = metadata["parameters"].get("takes")
+    return Takes(**json.loads(given)) if given else PICTURES

@@ -1,17 +1,20 @@
 """A picture as the model's input: its size, then its values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from tapwise_export.media import resampling
+from tapwise_export.media import intensity
+from tapwise_export.media.intensity import Levels
 from tapwise_export.media.picture import Picture, check_size
 from tapwise_export.media.processing import Input
-from tapwise_export.media.resampling import Planes
+from tapwise_export.media.resampling import tables
+from tapwise_export.media.resampling.host import HOST
+from tapwise_export.media.resampling.resampler import Planes, Resampler
+from tapwise_export.media.resampling.tables import Span
 
 Box = tuple[slice, ...]
 
@@ -19,6 +22,7 @@ Box = tuple[slice, ...]
 @dataclass(frozen=True)
 class Fitted:
     x: Planes
+    levels: Levels
     inner: Box
     """The part of `x` that shows the picture."""
     shown: Box
@@ -31,16 +35,35 @@ def box(starts: Sequence[int], sides: Sequence[int]) -> Box:
     return tuple(slice(start, start + side) for start, side in zip(starts, sides, strict=True))
 
 
-def fit(picture: Picture, options: Input, size: Sequence[int], limit: int) -> Fitted:
+def spacing_spans(sides: Sequence[int], spacing: Sequence[float] | None, options: Input) -> list[Span]:
+    """The grid at the processing's spacing, over a scan's own. As MONAI's, it starts at the same voxel."""
+    if not (options.spacing and spacing):
+        return [Span(0, side, side) for side in sides]
+    steps = np.divide(options.spacing, np.maximum(spacing, 1e-9)).tolist()
+    return [
+        tables.stepping(step, round((side - 1) / step + 1)) for side, step in zip(sides, steps, strict=True)
+    ]
+
+
+def spaced(picture: Picture, options: Input, limit: int, resampler: Resampler = HOST) -> Picture:
+    if not options.spacing:
+        return picture
+    spans = spacing_spans(picture.sides, picture.spacing, options)
+    check_size([span.samples for span in spans], limit, picture.values.shape[-1])
+    table = tables.nearest if options.resample == "nearest" else tables.linear
+    passes = sorted(enumerate(map(table, spans, picture.sides)), key=lambda p: p[1].out_size / p[1].in_size)
+    return replace(picture, values=resampler.apply(picture.values, passes), words=None)
+
+
+def fit(
+    picture: Picture, options: Input, size: Sequence[int], limit: int, resampler: Resampler = HOST
+) -> Fitted:
     """`size` is what the model is to get. With `tile`, the picture keeps its own."""
-    sides, values = picture.sides, picture.values
+    sides, scaled = picture.sides, scaled_sides(picture.sides, options, size)
     everything = box([0] * len(sides), sides)
-    if options.fit in ("tile", "none"):
-        return Fitted(normalised(values, picture.white, options), everything, everything, everything)
-    scaled = _scaled_sides(sides, options, size)
     # A sliver grows without bound when its short side does.
     check_size(scaled, max(limit, int(np.prod(size))))
-    values = resized(values, scaled, options.resample)
+    x, levels = intensity.normalised(resized(picture, scaled, options, resampler), picture.white, options)
     if options.fit == "crop":
         starts = [(side - kept) // 2 for side, kept in zip(scaled, size, strict=True)]
         shown = tuple(
@@ -50,17 +73,16 @@ def fit(picture: Picture, options: Input, size: Sequence[int], limit: int) -> Fi
             )
             for start, kept, side, now in zip(starts, size, sides, scaled, strict=True)
         )
-        x = normalised(values[box(starts, size)], picture.white, options)
-        return Fitted(x, box([0] * len(size), size), shown, box([-start for start in starts], scaled))
-    x = normalised(values, picture.white, options)
-    frame = scaled if options.fit == "resize" else size
+        placed = box([-start for start in starts], scaled)
+        return Fitted(x[:, *box(starts, size)], levels, box([0] * len(size), size), shown, placed)
+    frame = size if options.fit in ("pad", "letterbox") else scaled
     x, inner = padded(x, frame, options, centred=options.fit == "letterbox")
-    return Fitted(x, inner, everything, inner)
+    return Fitted(x, levels, inner, everything, inner)
 
 
-def _scaled_sides(sides: Sequence[int], options: Input, size: Sequence[int]) -> Sequence[int]:
+def scaled_sides(sides: Sequence[int], options: Input, size: Sequence[int]) -> Sequence[int]:
     ratios = [wanted / side for wanted, side in zip(size, sides, strict=True)]
-    if options.fit == "pad":
+    if options.fit in ("pad", "tile", "none"):
         return sides
     if options.fit == "letterbox":
         return [max(1, round(side * min(ratios))) for side in sides]
@@ -75,39 +97,36 @@ def _scaled_sides(sides: Sequence[int], options: Input, size: Sequence[int]) -> 
     if step := options.keep_aspect:
         ratio = min(ratios, key=lambda ratio: abs(1 - ratio))  # as DPT does: the scale that changes least
         return [max(1, round(side * ratio / step)) * step for side in sides]
+    if options.shorter_side:  # with the roundings of DETR's processor
+        least, most, shorter = min(sides), max(sides), float(options.shorter_side)
+        if options.longer_side and most / least * shorter > options.longer_side:
+            shorter = options.longer_side * least / most
+        if round(shorter) == least:
+            return sides
+        return [max(1, round(shorter) if side == least else int(shorter * side / least)) for side in sides]
     return size
 
 
-def resized(values: NDArray[Any], sides: Sequence[int], resample: str) -> NDArray[Any]:
-    if values.shape[:-1] == tuple(sides):
-        return values
-    if len(sides) == 3:
-        planes = np.moveaxis(values, -1, 0)
-        stripes = resampling.stripes(planes, resampling.whole(planes.shape[1:], sides))
-        return np.moveaxis(np.concatenate(list(stripes), 1), 0, -1)
-
-    def by_pillow(plane: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(
-            Image.fromarray(plane).resize((sides[1], sides[0]), Image.Resampling[resample.upper()])
-        )
-
-    if values.dtype == np.uint8 and values.shape[-1] == 3:
-        return by_pillow(values)
-    planes = np.moveaxis(values if values.dtype == np.uint8 else values.astype(np.float32), -1, 0)
-    return np.stack([by_pillow(plane) for plane in planes], -1)
-
-
-def normalised(values: NDArray[Any], white: float, options: Input) -> Planes:
-    values = values[..., ::-1] if options.color == "bgr" else values
-    x = np.moveaxis(values, -1, 0).astype(np.float32, order="C")
-    (darkest, brightest), (low, high) = options.window or (0, white), options.range or (0, 1)
-    if options.window:
-        x.clip(darkest, brightest, out=x)
-    mean, std = (np.reshape(each, (-1, *[1] * (x.ndim - 1))) for each in (options.mean, options.std))
-    gain = (high - low) / (brightest - darkest)
-    x *= (gain / std).astype(np.float32)
-    x += ((low - darkest * gain - mean) / std).astype(np.float32)
-    return x
+def resized(
+    picture: Picture, sides: Sequence[int], options: Input, resampler: Resampler = HOST
+) -> NDArray[Any]:
+    if picture.sides == tuple(sides):
+        return picture.values
+    channels, axes = picture.values.shape[-1], list(zip(picture.sides, sides, strict=True))
+    values = picture.values if picture.words is None else picture.words
+    values = values if values.strides[-1] else values[..., :1]  # grey that only poses as colour
+    is_volume, in_bytes = len(sides) == 3, False
+    if is_volume and options.antialias is None and options.resample != "area":
+        found = [tables.linear(Span(0, size, count), size) for size, count in axes]
+    elif options.antialias is False or options.resample == "area":
+        only_shrinks = is_volume or all(count <= size for size, count in axes)
+        found = [tables.opencv(*axis, options.resample, only_shrinks) for axis in axes]
+    else:
+        found, in_bytes = [tables.pillow(*axis, options.resample) for axis in axes], values.dtype == np.uint8
+    values = resampler.apply(values, list(enumerate(found))[::-1], in_bytes)
+    if options.antialias is False and picture.white > 1:  # OpenCV saturates a cubic's overshoot
+        values = values.clip(0, picture.white)
+    return np.broadcast_to(values[..., :channels], (*sides, channels))
 
 
 def padded(x: Planes, size: Sequence[int], options: Input, centred: bool) -> tuple[Planes, Box]:

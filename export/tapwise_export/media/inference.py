@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tapwise_export.errors import naming
 from tapwise_export.format.storage import Arrays, write_bytes
-from tapwise_export.media import folders
+from tapwise_export.media import folders, frames
 from tapwise_export.media.postprocess import Progress, Stitcher, postprocess
 from tapwise_export.media.prediction import Prediction
 from tapwise_export.media.preprocess import Preprocessed, preprocess
+from tapwise_export.media.resampling.host import HOST
+from tapwise_export.media.resampling.resampler import Resampler
 from tapwise_export.media.spec import ProcessingSpec
 
 Run = Callable[[Arrays], Arrays]
@@ -29,10 +34,38 @@ def predict(file: Preprocessed, run: Run, progress: Progress = lambda done, tota
         return stitcher.finish()
 
 
-def stages(spec: ProcessingSpec, run: Run, max_pixels: int) -> folders.Stages:
-    """For `folders.work`."""
-    return folders.Stages(
-        lambda item: preprocess(spec, folders.read_file(item.source), str(item.source), max_pixels),
-        lambda item, file, progress: predict(file, run, progress),
-        lambda item, prediction: write_bytes(item.destination, prediction.encode(item.format)),
-    )
+def stages(spec: ProcessingSpec, run: Run, max_pixels: int, resampler: Resampler = HOST) -> folders.Stages:
+    """For `folders.work`. A video is read and written within its own computing."""
+
+    def read(item: folders.Item) -> Preprocessed | None:
+        if item.is_video:
+            return None
+        file = preprocess(spec, folders.read(item), str(item.source), max_pixels, resampler=resampler)
+        return file if item.view == "overlay" else file.without_pixels()
+
+    def compute(item: folders.Item, file: Preprocessed | None, progress: Progress) -> Prediction | None:
+        if file is None:
+            predict_video(item, spec, run, max_pixels, resampler, progress)
+            return None
+        return predict(file, run, progress)
+
+    def write(item: folders.Item, prediction: Prediction | None) -> None:
+        if prediction:
+            write_bytes(item.destination, prediction.encode(item.format, item.view))
+
+    return folders.Stages(read, compute, write)
+
+
+def predict_video(
+    item: folders.Item,
+    spec: ProcessingSpec,
+    run: Run,
+    max_pixels: int,
+    resampler: Resampler,
+    progress: Progress,
+) -> None:
+    def of_frame(pixels: NDArray[Any]) -> bytes:
+        file = preprocess(spec, pixels, str(item.source), max_pixels, resampler=resampler)
+        return predict(file, run).encode(item.format, item.view)
+
+    frames.convert(item, of_frame, max_pixels, progress)

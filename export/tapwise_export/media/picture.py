@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -16,14 +16,28 @@ class Picture:
     values: NDArray[Any]
     """[*spatial, channels], upright, with colour as RGB."""
     white: float
-    """The value of full intensity: 255 or 65535 for a picture's integers, and otherwise 1."""
+    """The value of full intensity: the largest that a picture's bits can hold, and otherwise 1."""
     format: str
     nifti: Any = None
     """The image that it was read from, whose geometry the result takes."""
+    spacing: tuple[float, ...] | None = None
+    """The distance between two values along each axis, if the file says."""
+    words: NDArray[Any] | None = None
+    """For RGB in bytes: the same memory, with the unused fourth byte that lets a pixel be read at once."""
 
     @property
     def sides(self) -> tuple[int, ...]:
         return self.values.shape[:-1]
+
+
+class Header(NamedTuple):
+    """What a file says of itself before it is decoded."""
+
+    sides: tuple[int, ...]
+    channels: int
+    decoding_bytes: int
+    """For each pixel or voxel, at the decoder's peak."""
+    spacing: tuple[float, ...] | None = None
 
 
 def check_size(sides: Sequence[int], limit: int, channels: int = 1) -> None:

@@ -1,7 +1,9 @@
 """A bundle's `processing`: how a file becomes the model's input, and its output a file."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -10,7 +12,8 @@ from tapwise_export.format.validation import adapter, expecting, validate
 from tapwise_lowering.errors import InputError
 
 T = TypeVar("T")
-_SPELLINGS = {"colour": "color", "grey": "gray", "class_names": "classes"}
+_SPELLINGS = {"colour": "color", "grey": "gray", "class_names": "classes", "normalise": "normalize"}
+_SPELLINGS |= {"z_score": "zscore", "non_zero": "nonzero", "anti_alias": "antialias"}
 
 
 def _word(value: Any) -> str:
@@ -43,6 +46,31 @@ def _rising(ends: tuple[float, ...]) -> tuple[float, ...]:
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise ValueError("expected [lowest, highest]")
     return ends
+
+
+def _window(value: Any) -> Any:
+    """One pair of ends, or a pair for each channel. An end is a number, or a percentile such as `99.5%`."""
+
+    def end(given: Any) -> float | str:
+        text = str(given).strip()
+        number = float(text.removesuffix("%"))
+        if not math.isfinite(number) or (text.endswith("%") and not 0 <= number <= 100):
+            raise ValueError
+        return f"{number}%" if text.endswith("%") else number
+
+    def pair(given: Any) -> tuple[float | str, ...]:
+        low, high = ends = tuple(map(end, _listed(given)))
+        if type(low) is type(high):
+            _rising(tuple(float(str(each).removesuffix("%")) for each in ends))
+        return ends
+
+    try:
+        listed = _listed(value)
+        return tuple(map(pair, listed)) if isinstance(listed[0], list | tuple) else pair(listed)
+    except ValueError:
+        raise ValueError(
+            "expected [lowest, highest], as numbers or as in [0.5%, 99.5%], or such a pair for each channel"
+        ) from None
 
 
 def _orientation(value: Any) -> str:
@@ -78,28 +106,48 @@ class Input:
     channels_last: Flag = False
     color: Word[Color] | None = None
     orientation: Annotated[str, BeforeValidator(_orientation)] | None = None
-    window: Interval | None = None
+    spacing: Several[Positive] | None = None
+    window: Annotated[Any, AfterValidator(lambda value: value if value is None else _window(value))] = None
     range: Interval | None = None
+    normalize: Word[Literal["zscore"]] | None = None
+    nonzero: Flag | None = None
+    """For `zscore`: zeros are left out of the statistics, and stay zero."""
     mean: Several[float] = (0.0,)
     std: Several[Positive] = (1.0,)
     fit: Word[Literal["resize", "crop", "letterbox", "pad", "tile", "none"]] = "resize"
     size: Several[Count] | None = None
-    resample: Word[Literal["nearest", "bilinear", "bicubic", "lanczos"]] = "bilinear"
+    resample: Word[Literal["nearest", "bilinear", "bicubic", "lanczos", "area"]] = "bilinear"
+    antialias: Flag | None = None
+    """None is true for a picture. A volume is then resized trilinearly."""
     resize_to: Several[Count] | None = None
     """Before a crop: the shorter side alone, or every side."""
     keep_aspect: Count | None = None
     """For `resize`: keep the proportions, and round each side to a multiple of this."""
+    shorter_side: Count | None = None
+    longer_side: Count | None = None
+    """For `resize`: keep the proportions, with the shorter side as given and the longer one at most so."""
     pad_mode: Word[Literal["constant", "reflect", "replicate", "symmetric"]] = "constant"
     fill: float = 0.0
     overlap: Several[Share] = (0.25,)
     blend: Word[Literal["constant", "gaussian"]] = "constant"
     batch: Count | None = None
 
+    @property
+    def windows(self) -> tuple[tuple[float | str, float | str], ...]:
+        """One for all channels, one for each, or none."""
+        given: Any = self.window or ()
+        return (given,) if given and not isinstance(given[0], tuple) else given
+
+    @property
+    def has_one_shape(self) -> bool:
+        """Whether every file gives a tensor of the same shape."""
+        return self.fit not in ("pad", "none") and not (self.keep_aspect or self.shorter_side)
+
 
 @dataclass(frozen=True)
 class Output:
     name: Name | None = None
-    kind: Word[Literal["labels", "classes", "mask", "depth", "image", "tensor"]] = "tensor"
+    kind: Word[Literal["labels", "classes", "mask", "depth", "image", "boxes", "tensor"]] = "tensor"
     classes: Annotated[tuple[Name, ...], BeforeValidator(_in_order_of_id)] | None = None
     top: Count = 5
     logits: Flag = True
@@ -108,15 +156,37 @@ class Output:
     range: Interval | None = None
     mean: Several[float] = (0.0,)
     std: Several[Positive] = (1.0,)
+    # For `boxes`, where `name` is the output of scores.
+    boxes: Name | None = None
+    ids: Name | None = None
+    box_format: Word[Literal["xyxy", "cxcywh", "xywh", "yxyx"]] | None = None
+    box_units: Word[Literal["pixels", "relative"]] | None = None
+    activation: Word[Literal["softmax", "sigmoid", "none"]] | None = None
+    background: Word[Literal["first", "last", "none"]] | None = None
+    objectness: Flag | None = None
+    nms: Share | None = None
+    max_boxes: Count | None = None
 
 
 @dataclass(frozen=True)
 class Processing:
     input: Input
+    """For every input that `inputs` does not name."""
     output: Output
+    inputs: dict[Name, Input] | None = None
+
+    def of_input(self, name: str) -> Input:
+        return (self.inputs or {}).get(name, self.input)
+
+    def without_sizes(self) -> "Processing":
+        """For a check against a graph whose sizes are not yet settled."""
+        unsized = partial(replace, batch=None, size=None, resize_to=None)
+        named = self.inputs and {name: unsized(options) for name, options in self.inputs.items()}
+        return Processing(unsized(self.input), self.output, named)
 
     def to_json(self) -> dict[str, Any]:
-        return dict(adapter(Processing).dump_python(self, mode="json", exclude_none=True))
+        unused = {"input"} if self.inputs else None
+        return dict(adapter(Processing).dump_python(self, mode="json", exclude=unused, exclude_none=True))
 
     @classmethod
     def from_json(cls, data: Any) -> "Processing":
@@ -124,21 +194,26 @@ class Processing:
 
 
 def _sections(data: Any) -> dict[str, Any]:
-    """Both sections, with every key in its one spelling. An empty value, as YAML allows, is the default."""
-
-    def given(place: str, fields: Any, kind: type) -> dict[str, Any]:
-        known = kind.__annotations__
-        if not isinstance(fields, Mapping):
-            raise InputError(
-                f"{place}: expected a mapping with any of {', '.join(known)}, got {fields!r:.60}"
-            )
-        respelt = {_word(key): value for key, value in fields.items()}
-        return {key: value for key, value in respelt.items() if value is not None or key not in known}
-
-    sections = given("processing", data, Processing)
+    """The sections, with every key in its one spelling. An empty value, as YAML allows, is the default."""
+    sections = _fields("processing", data, Processing)
     for name, kind in (("input", Input), ("output", Output)):
-        sections[name] = given(f"processing.{name}", sections.get(name, {}), kind)
+        sections[name] = _fields(f"processing.{name}", sections.get(name, {}), kind)
+    if not isinstance(named := sections.pop("inputs", {}), Mapping):
+        raise InputError(f"processing.inputs: expected a mapping from each input's name, got {named!r:.60}")
+    for name, own in named.items():
+        fields = _fields(f"processing.inputs.{name}", {} if own is None else own, Input)
+        sections.setdefault("inputs", {})[str(name)] = sections["input"] | fields
     return sections
+
+
+def _fields(place: str, given: Any, kind: type) -> dict[str, Any]:
+    known, spelt = kind.__annotations__, dict[str, Any]()
+    if not isinstance(given, Mapping):
+        raise InputError(f"{place}: expected a mapping with any of {', '.join(known)}, got {given!r:.60}")
+    for key in given:
+        if (first := spelt.setdefault(_word(key), key)) != key:
+            raise InputError(f"{place}: {_word(key)!r} is given twice, as {first!r} and as {key!r}")
+    return {word: given[key] for word, key in spelt.items() if given[key] is not None or word not in known}
 
 
 class Suggested(dict[str, Any]):
@@ -147,8 +222,12 @@ class Suggested(dict[str, Any]):
 
 def merged(base: Mapping[str, Any], changes: Any) -> dict[str, Any]:
     """`changes` on top of `base`, field by field."""
-    checked = asdict(Processing.from_json(changes))
-    return {
-        name: {**base.get(name, {}), **{key: checked[name][key] for key in given}}
-        for name, given in _sections(changes).items()
+    checked, given = asdict(Processing.from_json(changes)), _sections(changes)
+    both = {
+        name: {**base.get(name, {}), **{key: checked[name][key] for key in given[name]}}
+        for name in ("input", "output")
     }
+    named = dict(base.get("inputs") or {})
+    for name, fields in given.get("inputs", {}).items():
+        named[name] = {**named.get(name, {}), **{key: checked["inputs"][name][key] for key in fields}}
+    return both | ({"inputs": named} if named else {})

@@ -1,14 +1,16 @@
 """A `processing` held against its model: what is open is filled in, and what cannot work is refused."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tapwise_export.media.cases import Takes
 from tapwise_export.media.formats import VOLUMES
 from tapwise_export.media.processing import Color, Input, Output, Processing
-from tapwise_export.media.tasks import TASKS
+from tapwise_export.media.tasks import FOR_INTEGERS, TASKS, boxes
 from tapwise_export.media.tasks.task import Task
 from tapwise_lowering.errors import GuardError, InputError
 from tapwise_lowering.ir import guards, signature
@@ -39,7 +41,14 @@ def completed_input(options: Input, name: str, shape: Sequence[int], dtype: Any)
         raise InputError(f"processing.input.color is {color}, but the model takes {channels} channels")
     for key in ("mean", "std"):
         _check_count(f"input.{key}", getattr(options, key), channels, "channel")
-    for key in ("size", "resize_to", "overlap"):
+    _check_count("input.window", options.windows or None, channels, "channel")
+    if options.nonzero and not options.normalize:
+        raise InputError("processing.input.nonzero says what a z-score counts, so it needs normalize: zscore")
+    if (options.longer_side and not options.shorter_side) or (
+        options.shorter_side and options.fit != "resize"
+    ):
+        raise InputError("processing.input: shorter_side is for the fit resize, and longer_side goes with it")
+    for key in ("size", "resize_to", "overlap", "spacing"):
         _check_count(f"input.{key}", getattr(options, key), len(sides), "axis")
     size = options.size * (len(sides) // len(options.size)) if options.size else tuple(sides)
     spans = options.range or (0.0, 255.0 if dtype.name == "uint8" else 1.0)
@@ -56,24 +65,28 @@ def completed_input(options: Input, name: str, shape: Sequence[int], dtype: Any)
 class ProcessingSpec:
     graph: Graph
     sample_sizes: Mapping[str, int]
-    input: Input
+    inputs: Mapping[str, Input]
+    """In the model's order. The result is in the frame of the first."""
     output: Output
 
     @classmethod
     def of(cls, processing: Processing, graph: Graph, sample_sizes: Mapping[str, int]) -> "ProcessingSpec":
-        if len(graph.inputs) != 1:
-            raise InputError(
-                f"processing needs a model with one input, but it has {[s.name for s in graph.inputs]}"
-            )
-        (x,), options = graph.inputs, processing.input
-        signature.check_names("input", [options.name or x.name], [x.name])
-        options = completed_input(options, x.name, signature.shape_at(x, sample_sizes), x.dtype)
-        names = [output.name for output in graph.outputs]
-        signature.check_names("output", [name := processing.output.name or names[0]], names, complete=False)
-        output = replace(processing.output, name=name, range=processing.output.range or options.range)
-        spec = cls(graph, sample_sizes, options, output)
+        names, inputs = [x.name for x in graph.inputs], {}
+        signature.check_names("input", processing.inputs or names, names, complete=False)
+        signature.check_names("input", [processing.input.name or names[0]], names, complete=False)
+        for x in graph.inputs:
+            shape = signature.shape_at(x, sample_sizes)
+            inputs[x.name] = completed_input(processing.of_input(x.name), x.name, shape, x.dtype)
+        first, output = inputs[names[0]], processing.output
+        _check_tiled_alike(list(inputs.values()))
+        if output.kind == "boxes":
+            output = boxes.for_model(output, graph.outputs)
+        names = [y.name for y in graph.outputs]
+        signature.check_names("output", [name := output.name or names[0]], names, complete=False)
+        spec = cls(graph, sample_sizes, inputs, replace(output, name=name, range=output.range or first.range))
         try:
-            spec = replace(spec, input=replace(options, batch=options.batch or spec._default_batch()))
+            batch = first.batch or spec._default_batch()
+            spec = replace(spec, inputs={name: replace(each, batch=batch) for name, each in inputs.items()})
             spec.sizes_for(spec.size)
         except InputError as error:
             raise InputError(f"processing.input: its size or batch does not fit the model: {error}") from None
@@ -82,7 +95,11 @@ class ProcessingSpec:
 
     @property
     def processing(self) -> Processing:
-        return Processing(self.input, self.output)
+        return Processing(self.input, self.output, dict(self.inputs) if len(self.inputs) > 1 else None)
+
+    @property
+    def input(self) -> Input:
+        return self.inputs[self.x.name]
 
     @property
     def x(self) -> TensorSpec:
@@ -94,7 +111,8 @@ class ProcessingSpec:
 
     @property
     def task(self) -> Task:
-        return TASKS[self.output.kind]
+        kind = self.output.kind
+        return TASKS[kind] if is_float(self.y.dtype) else FOR_INTEGERS.get(kind, TASKS[kind])
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -106,16 +124,27 @@ class ProcessingSpec:
 
     @property
     def channels(self) -> int:
-        return int(channels_first(signature.shape_at(self.x, self.sample_sizes), self.input)[1])
+        return self.channels_of(self.x)
+
+    def channels_of(self, x: TensorSpec) -> int:
+        return int(channels_first(signature.shape_at(x, self.sample_sizes), self.inputs[x.name])[1])
+
+    @property
+    def takes(self) -> Takes:
+        """What is needed to tell which files make one case."""
+        apart = {
+            x.name: self.channels_of(x) if self.inputs[x.name].color is None else 1 for x in self.graph.inputs
+        }
+        return Takes(len(self.size), apart, self.output.kind)
 
     @property
     def has_one_shape(self) -> bool:
-        return self.input.fit not in ("pad", "none") and not self.input.keep_aspect
+        return all(options.has_one_shape for options in self.inputs.values())
 
     @cached_property
     def is_spatial(self) -> bool:
         """Whether the result is a map over the input."""
-        return not self.task.is_raw and len(self.result_shape(self.size)) > 1
+        return not self.task.is_raw and self.output.kind != "boxes" and len(self.result_shape(self.size)) > 1
 
     @property
     def formats(self) -> list[str]:
@@ -126,9 +155,20 @@ class ProcessingSpec:
             return [*VOLUMES, "npy"]
         return [*self.task.picture_formats(self.result_shape(self.size)[0]), "npy"]
 
+    @property
+    def parameters(self) -> dict[str, str]:
+        """For a served model's metadata."""
+        return {"formats": ",".join(self.formats), "takes": json.dumps(self.takes._asdict())}
+
     def sizes_for(self, sides: Sequence[int], batch: int | None = None) -> dict[str, int]:
-        rest = (*sides, self.channels) if self.input.channels_last else (self.channels, *sides)
-        return signature.bind(self.graph, {self.x.name: (batch or self.batch, *rest)})
+        """For the first input at `sides`. Another that is fitted to the same size has them too."""
+        shapes = {}
+        for x in self.graph.inputs:
+            options, channels = self.inputs[x.name], self.channels_of(x)
+            own = sides if options.size == self.size else options.size or ()
+            rest = (*own, channels) if options.channels_last else (channels, *own)
+            shapes[x.name] = (batch or self.batch, *rest)
+        return signature.bind(self.graph, shapes)
 
     def result_shape(self, sides: Sequence[int]) -> tuple[int, ...]:
         """Of one row of the output: [K, *spatial], or [K] for a whole picture."""
@@ -172,6 +212,10 @@ class ProcessingSpec:
         return wanted if valid else self.sample_sizes[axis]
 
     def _check_output(self) -> None:
+        if self.output.kind == "boxes":
+            if self.input.fit == "tile" or len(self.size) != 2:
+                raise InputError("processing.output: boxes are for a 2-d picture that is not cut into tiles")
+            return
         options, task, y, (planes, *sides) = self.output, self.task, self.y, self.result_shape(self.size)
         problem: str | None
         if self.input.fit == "tile" and len(sides) != len(self.size):
@@ -179,7 +223,7 @@ class ProcessingSpec:
         elif task.is_raw:
             return
         elif task.needs_float and not is_float(y.dtype):
-            problem = "it must be float: export the model's logits, not their argmax"
+            problem = "it must be float"
         elif len(sides) != len(self.size) and (sides or task.needs_map):
             problem = "its axes are neither [N, classes] nor a map over the input"
         else:
@@ -190,6 +234,12 @@ class ProcessingSpec:
             )
         for key in ("mean", "std"):
             _check_count(f"output.{key}", getattr(options, key), planes, "channel")
+
+
+def _check_tiled_alike(inputs: Sequence[Input]) -> None:
+    ways = {(each.fit, each.size, each.overlap, each.spacing) for each in inputs}
+    if len(ways) > 1 and any(each.fit == "tile" for each in inputs):
+        raise InputError("processing.inputs: with tiles, all need the same fit, size, overlap and spacing")
 
 
 def _check_count(key: str, values: Sequence[Any] | None, count: int, each: str) -> None:

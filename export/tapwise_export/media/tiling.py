@@ -11,7 +11,7 @@ import numpy as np
 
 from tapwise_export.media import fitting
 from tapwise_export.media.processing import Input
-from tapwise_export.media.resampling import Planes
+from tapwise_export.media.resampling.resampler import Planes
 
 _SIGMA = 0.125
 """Of a tile's side."""
@@ -42,6 +42,12 @@ def _add(sums: Planes, values: Planes, shared: Sequence[int]) -> None:
     sums[new] = values[new]
 
 
+def _pick(picked: Planes, best: Planes, values: Planes, weights: Planes, shared: Sequence[int]) -> None:
+    best[:, *(slice(count, None) for count in shared)] = 0  # no earlier tile has been there
+    np.copyto(picked, values, where=weights > best)
+    np.maximum(best, weights, out=best)
+
+
 class Tiles:
     """A picture as batches of `options.batch` tiles. A picture smaller than a tile is padded."""
 
@@ -61,13 +67,18 @@ class Tiles:
 
 
 class Blender:
-    """The weighted mean of the tiles' results, each of the shape `result`: [K, *spatial]."""
+    """The weighted mean of the tiles' results, each of the shape `result`: [K, *spatial].
 
-    def __init__(self, tiles: Tiles, result: Sequence[int], progress: Callable[[int, int], None]) -> None:
-        self._tiles, self._size, self._progress = tiles, result[1:], progress
+    Class ids have no mean. With `picks`, a pixel takes the result of the tile in which it is most central.
+    """
+
+    def __init__(
+        self, tiles: Tiles, result: Sequence[int], progress: Callable[[int, int], None], picks: bool = False
+    ) -> None:
+        self._tiles, self._size, self._progress, self._picks = tiles, result[1:], progress, picks
         self.shape = (result[0], *(max(1, side) for side in self._scaled(tiles.sides)))
         self._kept = fitting.box(self._scaled([part.start for part in tiles.inner]), self.shape[1:])
-        self._weights = _weights(tiles.size, self._size, tiles.blend)
+        self._weights = _weights(tiles.size, self._size, "gaussian" if picks else tiles.blend)
         slab = (self._size[0], *self._scaled(tiles.x.shape[1:])[1:])
         self._sums, self._totals = np.empty((result[0], *slab), np.float32), np.empty((1, *slab), np.float32)
         self._top = self._done = 0
@@ -83,8 +94,11 @@ class Blender:
                     plane[:-rows] = plane[rows:]
                 self._top = row
             place, shared = (slice(None), slice(None), *fitting.box(at, self._size[1:])), self._shared(corner)
-            _add(self._sums[place], y if self._tiles.blend == "constant" else y * weights, shared)
-            _add(self._totals[place], weights[None], shared)
+            if self._picks:
+                _pick(self._sums[place], self._totals[place], y, weights, shared)
+            else:
+                _add(self._sums[place], y if self._tiles.blend == "constant" else y * weights, shared)
+                _add(self._totals[place], weights[None], shared)
             self._done += 1
             self._progress(self._done, len(corners))
         if self._done == len(corners):
@@ -109,4 +123,4 @@ class Blender:
         first, last = max(rows.start - top, 0), min(rows.stop - top, count)
         part, shift = (slice(None), slice(first, last), *kept), top - rows.start
         stripe = None if into is None else into[:, first + shift : last + shift]
-        return np.asarray(np.divide(self._sums[part], self._totals[part], out=stripe))
+        return np.asarray(np.divide(self._sums[part], 1 if self._picks else self._totals[part], out=stripe))

@@ -83,5 +83,5 @@ def check_against(sample: Arrays, declared: Arrays, dynamic: Dynamic) -> None:
 def _picture(path: Path, name: str, declared: Arrays, processing: Any) -> Any:
     if processing is None or name not in declared:
         raise InputError(f"--sample {path}: a picture needs --processing, and --input for the model's shape")
-    options = Processing.from_json(processing).input
+    options = Processing.from_json(processing).of_input(name)
     return as_sample(options, folders.read_file(path), str(path), name, declared[name])

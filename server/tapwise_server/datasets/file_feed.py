@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from tapwise_export.errors import TooLargeError, naming
 from tapwise_export.format.archive import DAMAGE
 from tapwise_export.format.storage import Arrays
-from tapwise_export.media import fitting
+from tapwise_export.media import fitting, intensity
 from tapwise_export.media.codecs.decoding import decode
 from tapwise_export.media.picture import Picture
 from tapwise_export.media.preprocess import preprocess
+from tapwise_export.media.resampling import tables
+from tapwise_export.media.resampling.tables import Span
 from tapwise_export.media.spec import USUAL_COLORS, ProcessingSpec
 from tapwise_lowering.errors import InputError
 from tapwise_server.datasets import archives, label_files
@@ -119,16 +121,17 @@ class FileFeed:
             target = decode(data, name, options, planes, self.max_pixels)
             affine = target.nifti.affine if target.nifti and max(zoom) == 1 else None
             _check_matches(target.sides, affine, picture, zoom, bool(options.orientation))
-            values = fitting.resized(target.values, sides, options.resample)
-            return fitting.normalised(values, target.white, options), np.ones(sides, bool)
+            values = fitting.resized(fitting.spaced(target, options, self.max_pixels), sides, options)
+            return intensity.normalised(values, target.white, options)[0], np.ones(sides, bool)
         file = label_files.read(data, len(sides), options.orientation, self.max_pixels)
         _check_matches(file.values.shape[:-1], file.affine, picture, zoom, bool(options.orientation))
+        grid = fitting.spacing_spans(picture.sides, picture.spacing, options)
         if self.classes is not None:
-            ids = _nearest(self.classes.of_mask(file), sides)
+            ids = _nearest(self.classes.of_mask(file), grid, sides)
             return np.maximum(ids, 0)[None], ids != IGNORE
         if file.values.shape[-1] != 1 or file.palette is not None:
             raise InputError("a depth map has one channel of numbers, and this has colours")
-        depth = _nearest(file.values[..., 0], sides).astype(np.float32)
+        depth = _nearest(file.values[..., 0], grid, sides).astype(np.float32)
         if file.values.dtype.kind != "f":
             if output.scale is None:
                 raise InputError("whole numbers are depths only if the processing has an output.scale")
@@ -150,10 +153,11 @@ def _check_matches(
         raise InputError("its affine differs from its input's, so their voxels lie in different places")
 
 
-def _nearest(values: NDArray[Any], sides: Sequence[int]) -> NDArray[Any]:
-    for axis, (now, wanted) in enumerate(zip(values.shape, sides, strict=True)):
-        if now != wanted:
-            values = values.take((2 * np.arange(wanted) + 1) * now // (2 * wanted), axis)
+def _nearest(values: NDArray[Any], grid: Sequence[Span], sides: Sequence[int]) -> NDArray[Any]:
+    """`grid` is that of the processing's spacing, which was then resized to `sides`."""
+    for axis, (span, wanted) in enumerate(zip(grid, sides, strict=True)):
+        if not (table := tables.nearest(span._replace(samples=wanted), values.shape[axis])).is_identity:
+            values = values.take(table.index[:, 0], axis)
     return values
 
 

@@ -134,7 +134,9 @@ def test_bad_files_are_named():
     cases += [
         (npy(np.array(image))[:-3], "damaged or cut short"),
         (b"", "it is empty"),
-        (b"\0\0\0\x18ftypheic", "it is HEIC or AVIF; expected JPEG"),
+        (b"\0\0\0\x18ftypheic", "damaged or cut short"),
+        (b"\0\0\0\x18ftypisom\0\0\0\0isomavc1", "it is a video"),
+        (b"%PDF-1.4", "of an unknown format; expected JPEG"),
         (saved(image, "tiff", save_all=True, append_images=[image]), "2 frames or pages"),
         (npy(np.full((8, 8), np.nan)), "NaN"),
         (npy(np.zeros((8, 8, 8))), r"its shape is \[8, 8, 8\]"),
@@ -330,7 +332,7 @@ def test_a_folder(tmp_path):
         (source / name).write_bytes(data)
 
     def run(output=source / "masks", force=False):
-        items, summary = folders.plan(source, output, rig.spec.formats, None, force)
+        items, summary = folders.plan(source, output, rig.spec.formats, None, force, rig.spec.takes)
         return folders.work(items, summary, inference.stages(rig.spec, rig.run, 10**6), lambda *_: None)
 
     first = run()

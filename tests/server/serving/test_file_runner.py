@@ -19,6 +19,8 @@ from tapwise_server.settings import Settings
 from tests.support.pictures import photo, saved
 
 PHOTO = photo(8, 24)
+SMALL = saved(PHOTO)
+ENGINE = SimpleNamespace(device=SimpleNamespace(target=SimpleNamespace(platform="cpu")))
 
 
 class Rig:
@@ -38,13 +40,14 @@ class Rig:
         await allowed
         return {"y": inputs["x"]}
 
-    async def predict(self, name="model", seconds=60):
-        model = SimpleNamespace(version=SimpleNamespace(model=name), bind=lambda shapes: (None, None))
+    async def predict(self, name="model", seconds=60, data=SMALL, encode=lambda prediction: prediction.array):
+        model = SimpleNamespace(
+            version=SimpleNamespace(model=name), bind=lambda shapes: (None, None), engine=ENGINE
+        )
         context = RequestContext(time.monotonic() + seconds)
         async with self.runner.admitted(model, context):
-            return await self.runner.predict(
-                model, self.spec, context, "it", lambda: saved(PHOTO), lambda prediction: prediction.array
-            )
+            work = file_runner.Work(model, self.spec, context, encode)
+            return (await self.runner.predict(work, [("it", data)]))[0]
 
 
 def run(scenario):

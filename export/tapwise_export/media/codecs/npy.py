@@ -1,6 +1,7 @@
 """Reads and writes NumPy's .npy files. An array of objects is never unpickled."""
 
 import io
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,14 @@ def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
     if np.lib.format.read_magic(stream) == (1, 0):
         return np.lib.format.read_array_header_1_0(stream)
     return np.lib.format.read_array_header_2_0(stream)
+
+
+def rank_in(head: bytes) -> int | None:
+    """From a file's first kilobytes."""
+    try:
+        return len(read_header(io.BytesIO(head))[0])
+    except (ValueError, SyntaxError, TokenError):
+        return None  # reading the file will say what is wrong with it
 
 
 def read(data: bytes) -> NDArray[Any]:

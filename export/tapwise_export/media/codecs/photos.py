@@ -1,20 +1,27 @@
-"""Reads and writes JPEG, PNG, WebP and TIFF, through Pillow."""
+"""Reads and writes pictures, through Pillow."""
 
 import io
 import sys
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import png
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from tapwise_export.errors import TooLargeError
-from tapwise_export.media.picture import Picture, check_size, over_limit
+from tapwise_export.media.codecs import tiff
+from tapwise_export.media.picture import Header, Picture, check_size, over_limit
 from tapwise_lowering.errors import InputError
 
+_IN_PLACE = {"L": "L", "RGB": "RGBX", "RGBA": "RGBA"}
+"""Pillow's modes that it can decode into an array of ours, and how it lays each out."""
+_END_OF_JPEG = b"\xff\xd9"
+# By EXIF orientation: whether the axes are swapped, and then the steps along rows and columns.
+_UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1)}
+_UPRIGHT[8] = (1, -1, 1)
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 _LONGEST_SIDE = {"jpeg": 65500, "webp": 16383}
 # Higher levels of deflate take four times as long for a tenth less.
@@ -25,31 +32,74 @@ _PIXEL_OPTIONS: dict[str, Any] = {
 }
 
 
-def read(data: bytes, kind: str, color: str, limit: int) -> Picture:
+def header(data: bytes, kind: str, color: str, limit: int) -> Header:
     image = open_within(data, kind, limit)
-    # A phone's JPEG holds extras, such as a depth map.
-    if kind != "jpeg" and getattr(image, "n_frames", 1) > 1:
-        raise InputError(f"it has {image.n_frames} frames or pages; save each as a file of its own")
-    tags = getattr(image, "tag_v2", {})
-    if len(image.getbands()) > 1 and tags.get(PLANAR_CONFIGURATION) == 2 and max(tags[BITSPERSAMPLE]) > 8:
-        raise InputError("its 16-bit colours are in separate planes; save it interleaved, or as PNG")
-    if image.mode in ("RGB", "RGBA") and image.tile and ";16" in _raw_mode(image.tile[0]):
+    stored = 1 if image.mode in ("1", "L", "P") else 4
+    if _is_in_place(image, kind, color):
+        peak = stored + 6 * bool(image.info.get("progressive"))  # libjpeg then keeps every coefficient
+    else:  # the decoder's own copy, a turned and a converted one, and NumPy's two
+        peak = 32 if _is_deep_color(image) else 2 * stored + (4 if image.mode in ("1", "L") else 12)
+    return Header(image.size[::-1], len(image.getbands()), peak)
+
+
+def read(data: bytes, kind: str, color: str, limit: int) -> Picture:
+    try:
+        return _read(data, kind, color, limit)
+    except OSError:
+        if kind != "jpeg" or data.endswith(_END_OF_JPEG):
+            raise
+        # If the marker alone is missing, what stands in its place changes no pixel. libjpeg makes up grey.
+        ended, other = (_read(data + fill + _END_OF_JPEG, kind, color, limit) for fill in (b"", b"\xa7" * 64))
+        corners = ended.values[:: ended.sides[0] - 1 or 1, :: ended.sides[1] - 1 or 1]
+        has_restarts = b"\xff\xdd\x00\x04" in data
+        if not np.array_equal(ended.values, other.values) or (
+            has_restarts and (corners == 128).all(-1).any()
+        ):
+            raise
+        return ended
+
+
+def _read(data: bytes, kind: str, color: str, limit: int) -> Picture:
+    image = open_within(data, kind, limit)
+    if _is_deep_color(image):
         return Picture(
             recolored(_deep_color(image, open_within(data, kind, limit)), color, 65535), 65535, kind
         )
+    if _is_in_place(image, kind, color):
+        pixels = _decoded_in_place(image)
+        words = pixels if pixels.shape[-1] == 4 and color != "rgba" else None
+        return Picture(recolored(pixels, color, 255), 255, kind, words=words)
+    stored = tiff.Samples.of(image) if kind == "tiff" else None
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):
-        white = 65535 if image.mode.startswith("I;16") else 1
+    if image.mode.startswith(("I", "F")) or (stored and stored.is_signed):
         values = np.asarray(image)
         values = values.astype(values.dtype.name)  # in this machine's byte order
+        values, white = stored.meant(values) if stored else (values, 65535 if values.itemsize == 2 else 1)
         return Picture(recolored(values[..., None], color, white), white, kind)
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         profile, screen = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, profile, screen, outputMode="RGB")
     if image.mode == "P":
         image = image.convert("RGBA")
-    values = np.asarray(image.convert({"gray": "L", "rgba": "RGBA"}.get(color, "RGB")))
-    return Picture(values.reshape(*values.shape[:2], -1), 255, kind)
+    is_grey = color == "gray" or (image.mode in ("1", "L") and color != "rgba")
+    mode = "L" if is_grey else "RGBA" if color == "rgba" else "RGB"
+    values = np.asarray(image if image.mode == mode else image.convert(mode))
+    return Picture(recolored(values.reshape(*values.shape[:2], -1), color, 255), 255, kind)
+
+
+def _is_in_place(image: Any, kind: str, color: str) -> bool:
+    unconverted = {"gray": ("L",), "rgba": ("RGBA",)}.get(color, _IN_PLACE)
+    return kind in ("jpeg", "png") and image.mode in unconverted and not _is_deep_color(image)
+
+
+def _decoded_in_place(image: Any) -> NDArray[Any]:
+    """Upright, and with no copy: handing pixels from Pillow to NumPy costs as much as decoding them."""
+    layout = _IN_PLACE[image.mode]
+    pixels = np.zeros((image.height, image.width, len(layout)), np.uint8)
+    image.im = Image.frombuffer(layout, image.size, pixels, "raw", layout, 0, 1).im
+    image.load()
+    swaps, down, across = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation), (0, 1, 1))
+    return (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
 
 
 def recolored(values: NDArray[Any], color: str, white: float) -> NDArray[Any]:
@@ -67,6 +117,11 @@ def recolored(values: NDArray[Any], color: str, white: float) -> NDArray[Any]:
 
 
 def open_within(data: bytes, kind: str, limit: int) -> Any:
+    """The file's one picture, not yet decoded."""
+    if kind == "heif":
+        import pillow_heif  # slow to import
+
+        pillow_heif.register_heif_opener()
     try:
         image = Image.open(io.BytesIO(data), formats=[kind.upper()])
     except Image.DecompressionBombError:
@@ -75,8 +130,19 @@ def open_within(data: bytes, kind: str, limit: int) -> Any:
         raise TooLargeError(f"it is over {which}") from None
     except UnidentifiedImageError:
         raise ValueError("its header is damaged, or its kind of pixel is not supported") from None
+    if kind == "tiff":
+        count = tiff.select_page(image)
+    else:  # a phone's photo holds extras, such as a depth map
+        count = 1 if kind in ("jpeg", "heif") else getattr(image, "n_frames", 1)
+    if count > 1:
+        raise InputError(f"it has {count} frames or pages; save each as a file of its own")
     check_size(image.size, limit)
     return image
+
+
+def _is_deep_color(image: Any) -> bool:
+    is_color = image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
+    return is_color and ";16" in _raw_mode(image.tile[0])
 
 
 def _raw_mode(tile: Any) -> str:
@@ -95,13 +161,15 @@ def _deep_color(high: Any, low: Any) -> Any:
 def write_map(
     values: NDArray[Any], kind: str, text: Mapping[str, str], palette: Sequence[int] | None = None
 ) -> bytes:
-    """One channel of ids or numbers, with no loss. Only a PNG keeps the text."""
+    """One channel of ids or numbers, with no loss. Only a PNG keeps the text. Runs are what a map repeats."""
     image, info = Image.fromarray(values), PngImagePlugin.PngInfo()
     if palette:
         image.putpalette(palette)
     for key, value in text.items():
         info.add_text(key, value)
-    image.save(buffer := io.BytesIO(), kind, pnginfo=info, compression="tiff_adobe_deflate")
+    image.save(
+        buffer := io.BytesIO(), kind, pnginfo=info, compress_type=zlib.Z_RLE, compression="tiff_adobe_deflate"
+    )
     return buffer.getvalue()
 
 

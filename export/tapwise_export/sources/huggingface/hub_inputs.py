@@ -60,7 +60,8 @@ def _pictures(config: Any, fit: Mapping[str, Any], random: np.random.Generator) 
     if not size:
         return {}
     sides = ([size] * 2 if isinstance(size, int) else [*size] * 2)[:2]
-    axes = {0: "batch", 2: "height", 3: "width"} if fit.get("keep_aspect") else {0: "batch"}
+    varies = fit.get("keep_aspect") or fit.get("shorter_side")
+    axes = {0: "batch", 2: "height", 3: "width"} if varies else {0: "batch"}
     return {
         "pixel_values": (random.standard_normal((_BATCH, getattr(config, "num_channels", 3), *sides)), axes)
     }

@@ -12,17 +12,22 @@ from tapwise_export.media import fitting
 from tapwise_export.media.picture import Picture
 from tapwise_export.media.processing import Processing, Suggested, merged
 from tapwise_export.media.spec import completed_input
+from tapwise_export.media.tasks import boxes
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.dtypes import FLOAT32
 
 _TOLERANCE = 1e-5
 _AS_EXPORTED = {"fit": "resize", "size": None, "resize_to": None, "keep_aspect": None}
+_AS_EXPORTED |= {"shorter_side": None, "longer_side": None}
 _KINDS = {
     "ForImageClassification": ("labels", "logits"),
     "ForSemanticSegmentation": ("classes", "logits"),
     "ForDepthEstimation": ("depth", "predicted_depth"),
     "ForImageSuperResolution": ("image", "reconstruction"),
+    "ForObjectDetection": ("boxes", "logits"),
 }
+_SAMPLE_SIDES = [256, 352]
+"""For a model of any size. It sets only the sample, and a small one is verified sooner."""
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +44,11 @@ def processing_for(
     if own is None:
         return wanted
     both = merged(merged({}, own), wanted or {})
+    if {"size", "fit"} & merged({}, wanted or {})["input"].keys():  # the user's own way to fit it
+        both = merged({**both, "input": {**both["input"], "shorter_side": None, "longer_side": None}}, wanted)
     size, varies = both["input"].get("size"), {2, 3} <= {axis % 4 for axis in dynamic}
-    differs = (size and tuple(shape[2:]) != (size * 2)[:2]) or both["input"].get("keep_aspect")
+    by_aspect = both["input"].get("keep_aspect") or both["input"].get("shorter_side")
+    differs = (size and tuple(shape[2:]) != (size * 2)[:2]) or by_aspect
     if len(shape) != 4 or varies or not differs or "size" in (wanted or {}).get("input", {}):
         return both if wanted else Suggested(both)
     log.warning(
@@ -70,8 +78,42 @@ def _own(name: str, model: Any) -> dict[str, Any] | None:
     kind, output = next(
         (both for end, both in _KINDS.items() if end in type(model).__name__), ("tensor", None)
     )
+    if kind == "boxes":
+        head = (
+            _detection_head(model, processor) if hasattr(processor, "post_process_object_detection") else None
+        )
+        if head is None:
+            log.warning("hf:%s gets no processing of its own, since its boxes are read in another way.", name)
+            return None
+        return {"input": found, "output": head}
     classes = model.config.id2label if kind in ("labels", "classes") else None
     return {"input": found, "output": {"kind": kind, "name": output, "classes": classes}}
+
+
+def _detection_head(model: Any, processor: Any) -> dict[str, Any] | None:
+    """The way of reading boxes that is shown to agree with the processor's own post-processing."""
+    from transformers import BatchFeature
+
+    random, count = np.random.default_rng(0), len(names := model.config.id2label)
+    classes = [names.get(number, "N/A") for number in range(count)]
+    places = random.uniform(0.2, 0.4, (1, 300, 4)).astype(np.float32)
+    for activation, columns, most in (
+        ("softmax", count + 1, None),
+        ("sigmoid", count, 100),
+        ("sigmoid", count, 300),
+    ):
+        head: dict[str, Any] = {"kind": "boxes", "name": "logits", "boxes": "pred_boxes", "classes": classes}
+        head |= {"activation": activation, "max_boxes": most}
+        logits = random.normal(0, 3, (1, 300, columns)).astype(np.float32)
+        outputs = BatchFeature({"logits": logits, "pred_boxes": places}, tensor_type="pt")
+        theirs = processor.post_process_object_detection(outputs, threshold=0.5)[0]["scores"].numpy()
+        output = boxes.completed(Processing.from_json({"output": head}).output)
+        ours = boxes.detect(logits[0], places[0], None, output, (1, 1))
+        if len(theirs) == len(ours.scores) and np.allclose(
+            np.sort(theirs), np.sort(ours.scores), atol=_TOLERANCE
+        ):
+            return head
+    return None
 
 
 def _candidates(processor: Any) -> Iterator[dict[str, Any]]:
@@ -96,6 +138,9 @@ def _candidates(processor: Any) -> Iterator[dict[str, Any]]:
         yield {**values, "fit": "crop", "size": shorter, "resize_to": int(shorter / setting("crop_pct"))}
     if size:
         yield {**values, "fit": "resize", "size": sides(size) or shorter}
+    if shorter:
+        sized = {"shorter_side": shorter, "longer_side": size.get("longest_edge")}
+        yield {**values, "fit": "resize", "size": _SAMPLE_SIDES, **sized}
     if setting("keep_aspect_ratio"):
         yield {
             **values,

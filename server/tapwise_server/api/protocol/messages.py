@@ -45,6 +45,10 @@ class Parameters(_Message):
     )
     timeout: Annotated[int, Field(ge=0, lt=2**64)] = Field(0, description="Microseconds until it must start.")
     format: str | None = Field(None, description="Of the files that answer a BYTES input.")
+    overlay: bool = Field(False, description="For files: draw the result on the photo, with a legend.")
+    colormap: bool = Field(
+        False, description="For files: draw depth or classes in colours, without the photo."
+    )
     shared_memory_region: str | None = Field(None, description="Refused.")
 
 

@@ -94,7 +94,7 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
             "parameters": {
                 "version": str(version.version),
                 "engine": manifest.engine,
-                **({"formats": ",".join(processing_spec.formats)} if processing_spec else {}),
+                **(processing_spec.parameters if processing_spec else {}),
             },
         }
 

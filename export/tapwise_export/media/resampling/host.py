@@ -1,0 +1,79 @@
+"""Tap tables on the CPU, by generated loops that take the tables as arguments and release the GIL."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapwise_export.hardware.devices import Device
+from tapwise_export.media.resampling import tables
+from tapwise_export.media.resampling.device import DeviceResampler
+from tapwise_export.media.resampling.resampler import Passes, Planes, Resampler, weights
+from tapwise_lowering.codegen import isa, machine
+from tapwise_lowering.codegen.builder import Routine
+from tapwise_lowering.codegen.isa import InstructionSet
+from tapwise_lowering.codegen.resampling import ResizedArgmax, TapPass
+from tapwise_lowering.kernels.taps.fixed_point import FRACTION_BITS
+from tapwise_lowering.kernels.taps.table import Table
+
+_LANES = (32, 8, 4, 3, 2, 1)
+_function = cache(machine.function)
+
+
+@dataclass(frozen=True)
+class HostResampler(Resampler):
+    isa: InstructionSet
+
+    def _apply(self, x: NDArray[Any], passes: Passes, in_bytes: bool) -> NDArray[Any]:
+        for axis, table in passes:
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            y = np.empty((*before, table.out_size, *after), np.uint8 if in_bytes else np.float32)
+            inner = math.prod(after)
+            routine = TapPass(
+                self.isa, 8 * x.itemsize, next(n for n in _LANES if n <= inner), FRACTION_BITS * in_bytes
+            )
+            sizes = math.prod(before), x.shape[axis], table.out_size, table.width, inner
+            _call(routine, x, y, table.index.astype(np.int32), weights(table, in_bytes), *sizes)
+            x = y
+        return x
+
+    def _argmax(self, y: Planes, axes: Sequence[Table], dtype: Any) -> NDArray[Any]:
+        *depth, rows, columns = axes
+        x = np.ascontiguousarray(np.moveaxis(y, 0, -1), np.float32)
+        ids = np.empty([*(table.out_size for table in axes[:-1]), columns.out_size + self.isa.lanes], dtype)
+        routine, cells = (
+            ResizedArgmax(self.isa, 8 * ids.itemsize),
+            (*self._cells(rows), *self._cells(columns)),
+        )
+        for number, target in enumerate(ids if depth else [ids]):
+            plane = x
+            if depth:  # a volume's slice is mixed first, and is then a picture
+                read, table = tables.rows(depth[0], slice(number, number + 1))
+                plane = self._apply(x[read], [(0, table)], False)
+            _call(routine, plane, *x.shape[-2:], *cells, target, ids.shape[-1])
+        return ids[..., : columns.out_size]
+
+    def _cells(self, table: Table) -> tuple[NDArray[Any], int, NDArray[Any]]:
+        """An axis as `ResizedArgmax` takes it."""
+        ends = table.index[:, [0, -1]]
+        starts = np.flatnonzero(np.diff(ends, axis=0, prepend=-1).any(1))
+        cells = np.append(np.column_stack([starts, ends[starts]]), table.out_size).astype(np.int32)
+        shares = np.pad(table.weight[:, -1] * (table.width > 1), (0, self.isa.lanes)).astype(np.float32)
+        return cells, len(starts), shares
+
+
+def _call(routine: Routine, *arguments: NDArray[Any] | int) -> None:
+    held = [np.ascontiguousarray(each) if isinstance(each, np.ndarray) else each for each in arguments]
+    _function(routine)(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in held))
+
+
+HOST = HostResampler(isa.available()[0]) if isa.available() else DeviceResampler(None)
+"""On a processor that no code is generated for, XLA runs the accelerator's programs."""
+
+
+def resampler_for(device: Device) -> Resampler:
+    return HOST if device.target.platform == "cpu" else DeviceResampler(device.handle)
