@@ -16,9 +16,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tapwise_export.hardware import leases
 from tapwise_export.hardware.targets import Target
 from tapwise_lowering.errors import InputError
-from tapwise_server import console, logs
+from tapwise_server import console, logs, tracing
 from tapwise_server.api.app import build_app
-from tapwise_server.jobs import cards
+from tapwise_server.api.gateway import Gateway
+from tapwise_server.jobs import cards, retention
 from tapwise_server.jobs.embedded_worker import embedded_worker
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving import folders
@@ -28,10 +29,10 @@ from tapwise_server.store.versions import Version
 
 
 class Running(NamedTuple):
-    app: ASGIApp
+    app: Gateway
     models: ModelCache
     versions: list[Version]
-    """Those of the bundles that it was started with."""
+    """What the names of the folders that it was started with mean."""
 
 
 @contextmanager
@@ -48,6 +49,8 @@ def running(settings: Settings, bundles: Sequence[Path], shapes: Sequence[str]) 
         held.callback(services.store.database.engine.dispose)
         if settings.worker:
             held.enter_context(embedded_worker(settings, environment))
+        held.enter_context(retention.applied(services))
+        held.callback(tracing.start(settings, "tapwise-server"))
         models = ModelCache(services)
         held.callback(models.close)
         versions = _load(given, services, models)
@@ -56,12 +59,16 @@ def running(settings: Settings, bundles: Sequence[Path], shapes: Sequence[str]) 
 
 
 def _load(given: Sequence[folders.Folder], services: Services, models: ModelCache) -> list[Version]:
-    versions = [folders.register(folder, services) for folder in given]
-    loads = [models.load(version, folder.shapes) for version, folder in zip(versions, given, strict=True)]
-    for version, load in zip(versions, loads, strict=True):
-        load.result()
-        models.prefer(version)
-    return versions
+    registered = [folders.register(folder, services) for folder in given]
+    loads = [
+        models.load(version, folders.shapes_for(folder, version))
+        for (version, _), folder in zip(registered, given, strict=True)
+    ]
+    for (_, is_own), load in zip(registered, loads, strict=True):
+        # A pushed version that cannot load is logged, and must not keep away the server that could delete it.
+        if (error := load.exception()) and is_own:
+            raise error
+    return [version for version, _ in registered]
 
 
 def create_app(

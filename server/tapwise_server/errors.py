@@ -37,3 +37,11 @@ class UnauthorizedError(TapwiseError):
 
 class ForbiddenError(TapwiseError):
     """The caller may not do this."""
+
+
+class StalledError(TapwiseError):
+    """The client stopped sending its request."""
+
+
+class DamagedError(ServingError):
+    """A stored file is missing, or does not match its hash."""

@@ -1,16 +1,18 @@
 """The settings of the server and the workers. Each is also a TAPWISE_* variable."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from tapwise_export.format.archive import MAX_MEMBERS
+from tapwise_export.format.archive import MAX_MEMBERS, is_inside
 from tapwise_export.media.formats import MAX_PIXELS
 from tapwise_lowering.errors import InputError
 
 SERVERS_SHARE = 0.5
+OWN_FOLDERS = ("bundles", "checkpoints", "datasets", "executables", "incoming", "outputs", "uploads")
+"""Those of the store that hold Tapwise's own files."""
 
 
 class Settings(BaseSettings):
@@ -22,6 +24,7 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
     token: str | None = Field(None, repr=False, min_length=16, pattern=r"^[!-~]+$")
     device: Literal["cpu", "cuda", "tpu"] = "cpu"
     devices: int | None = Field(None, ge=1, le=64)
@@ -35,6 +38,13 @@ class Settings(BaseSettings):
     tls_key: Path | None = None
     log_format: Literal["text", "json"] | None = None
     access_log: bool = False
+    otlp_endpoint: str | None = Field(None, pattern=r"^https?://\S+$", repr=False)
+    """Of an OpenTelemetry collector. Without one, no span is made."""
+
+    header_seconds: float = Field(20, gt=0, le=86400)
+    idle_seconds: float = Field(30, gt=0, le=86400)
+    """For a body that stops arriving, and an answer that is not read."""
+    max_connections: int = Field(4096, ge=1)
 
     deadline_seconds: float = Field(300, gt=0, le=86400)
     drain_seconds: float = Field(30, ge=0, le=86400)
@@ -64,6 +74,23 @@ class Settings(BaseSettings):
     """None is three quarters of the machine's memory."""
     lease_seconds: float = Field(15, ge=1)
     """A worker that is silent for this long counts as dead."""
+    predict_prefixes: Annotated[tuple[str, ...], NoDecode] = ()
+    """The folders of the store that a predict job may read."""
+
+    keep_jobs_days: float | None = Field(None, gt=0)
+    keep_events_days: float | None = Field(None, gt=0)
+    keep_executables_days: float | None = Field(None, gt=0)
+    """For all three, None is for ever."""
+
+    @field_validator("predict_prefixes", mode="before")
+    @classmethod
+    def _prefixes(cls, given: Any) -> tuple[str, ...]:
+        listed = given.split(",") if isinstance(given, str) else given
+        prefixes = tuple(text.strip().strip("/") for text in listed if text.strip())
+        for prefix in prefixes:
+            if not is_inside(prefix) or prefix.split("/")[0].lower() in OWN_FOLDERS:
+                raise ValueError(f"expected folders inside the store, other than {', '.join(OWN_FOLDERS)}")
+        return prefixes
 
     @classmethod
     def read(cls, **given: Any) -> "Settings":

@@ -72,7 +72,7 @@ def storage(data_dir: Path) -> Iterator[Diagnostic]:
         return
     try:
         with suppress(FileNotFoundError):
-            open_backend(settings.store_url, settings.data_dir).size("doctor")
+            next(open_backend(settings.store_url, settings.data_dir).chunks("doctor"), None)
         yield Diagnostic("store", True, str(settings.store_url))
     except TapwiseError as error:
         yield Diagnostic("store", False, str(error))

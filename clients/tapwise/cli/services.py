@@ -17,6 +17,9 @@ JobMemory = Annotated[int | None, typer.Option(help="A job's memory limit. Defau
 
 
 LogFormat = Annotated[str | None, typer.Option(help="text or json. Default: text on a terminal.")]
+OtlpEndpoint = Annotated[
+    str | None, typer.Option(help="Send spans to this OpenTelemetry collector, as http://HOST:4318.")
+]
 _NOT_SETTINGS = ("paths", "shapes")
 
 
@@ -31,6 +34,7 @@ def serve(
     ] = None,
     host: Annotated[str | None, _option("Default: 127.0.0.1. Any other needs a token.")] = None,
     port: Annotated[int | None, _option("Default: 8000. 0 takes a free one.")] = None,
+    grpc_port: Annotated[int | None, _option("Also serve gRPC, on this port.")] = None,
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
     device: Annotated[str | None, _option("cpu (the default), cuda or tpu.")] = None,
     devices: Annotated[
@@ -46,6 +50,10 @@ def serve(
     tls_key: Annotated[Path | None, _option("Its key, unless that file holds it too.")] = None,
     log_format: LogFormat = None,
     access_log: Annotated[bool | None, _option("Also log successful calls and reads. Default: no.")] = None,
+    otlp_endpoint: OtlpEndpoint = None,
+    header_seconds: Annotated[float | None, _option("For a request's headers. Default: 20.")] = None,
+    idle_seconds: Annotated[float | None, _option("For a stalled body or reader. Default: 30.")] = None,
+    max_connections: Annotated[int | None, _option("Most that are open. Default: 4096.")] = None,
     deadline_seconds: Annotated[float | None, _option("A request's longest wait. Default: 300.")] = None,
     drain_seconds: Annotated[float | None, _option("For requests in hand at SIGTERM. Default: 30.")] = None,
     max_batch: Annotated[int | None, _option("Most rows that are run together. Default: 32.")] = None,
@@ -72,6 +80,14 @@ def serve(
     max_dataset_files: Annotated[int | None, _option("Most files in a dataset. Default: 1,000,000.")] = None,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
+    predict_prefixes: Annotated[
+        str | None, _option("Folders of the store that predict jobs may read, with commas. Default: none.")
+    ] = None,
+    keep_jobs_days: Annotated[float | None, _option("Then an ended job goes. Default: never.")] = None,
+    keep_events_days: Annotated[float | None, _option("Then its events go. Default: never.")] = None,
+    keep_executables_days: Annotated[
+        float | None, _option("Then an unused executable of an undeclared shape goes. Default: never.")
+    ] = None,
 ) -> None:
     """Serve models over the Open Inference Protocol (KServe v2, Triton), with a registry and a worker.
 
@@ -89,8 +105,10 @@ def serve(
         server = Server(settings, paths or [], shapes or [])
         tune_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
-    typer.echo(f"Serving {', '.join(map(str, server.versions)) or 'the registry'} at {server.url}")
-    server.run()
+    news = f"Serving {', '.join(map(str, server.versions)) or 'the registry'} at {server.url}"
+    server.run(
+        lambda: typer.echo(news + f"\nServing gRPC on {server.grpc_address}" * bool(server.grpc_address))
+    )
 
 
 def worker(
@@ -102,6 +120,7 @@ def worker(
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
     log_format: LogFormat = None,
+    otlp_endpoint: OtlpEndpoint = None,
     health: Annotated[
         bool, typer.Option("--health", help="Only check that a worker of this host is alive.")
     ] = False,
@@ -115,7 +134,11 @@ def worker(
     from tapwise_server.settings import Settings
 
     settings = Settings.read(
-        data_dir=data_dir, job_seconds=job_seconds, job_memory_mb=job_memory_mb, log_format=log_format
+        data_dir=data_dir,
+        job_seconds=job_seconds,
+        job_memory_mb=job_memory_mb,
+        log_format=log_format,
+        otlp_endpoint=otlp_endpoint,
     )
     logs.to_stderr(settings.log_format)
     if health:

@@ -94,14 +94,14 @@ def download(remote: Remote, reference: str, path: Path, force: bool, progress: 
 
 
 def upload_dataset(remote: Remote, path: Path, progress: Progress = _unseen) -> Any:
-    """Unless the server has it already."""
+    """Unless the server has a whole copy of it already."""
     chunks = partial(_zipped, path, _pictures(path)) if path.is_dir() else partial(archive.chunks_of, path)
     digest, size = hashlib.sha256(), 0
     for chunk in chunks():
         digest.update(chunk)
         size += len(chunk)
     try:
-        return remote.call("GET", route("datasets", digest.hexdigest()))
+        return remote.call("GET", route("datasets", digest.hexdigest()), params={"verify": True})
     except NotFoundError:
         content, headers = partial(_counted, chunks, size, progress), {"Content-Length": str(size)}
     return remote.call("POST", route("datasets"), content=content, headers=headers, repeatable=True)

@@ -2,6 +2,10 @@
 
 import ctypes
 import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,26 @@ MissingKernel = ort.capi.onnxruntime_pybind11_state.NotImplemented
 VERSIONS = {"onnxruntime": str(ort.__version__)}
 RENAMED = "tapwise.renamed_outputs"
 """In a file's metadata: its names → the bundle's, for outputs that are named as inputs."""
+_is_bounded = ContextVar("is_bounded", default=False)
+_registering = threading.Lock()
+
+
+@contextmanager
+def arena(limit: int) -> Iterator[None]:
+    """A session that is made in the block can allocate this many bytes in all.
+
+    ONNX Runtime takes such a limit only through its environment. A session keeps the arena it found there.
+    """
+    cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with _registering:
+        ort.create_and_register_allocator(
+            cpu, ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": 1})
+        )
+        before = _is_bounded.set(True)
+        try:
+            yield
+        finally:
+            _is_bounded.reset(before)
 
 
 class Session:
@@ -27,6 +51,14 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # a failure is raised, so it need not be printed too
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # On a CPU without VNNI, its faster 8-bit products saturate.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        self._run_options = ort.RunOptions()
+        if _is_bounded.get():
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            # Or the blocks that smaller runs left would count against a larger one.
+            self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._run_options.log_severity_level = options.log_severity_level
         self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         metadata = {} if as_named_in_file else self._session.get_modelmeta().custom_metadata_map
         self._renamed = json.loads(metadata.get(RENAMED, "{}"))
@@ -34,7 +66,8 @@ class Session:
     def run(self, inputs: Arrays) -> Arrays:
         names = [output.name for output in self._session.get_outputs()]
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
-        values = self._session.run_with_ort_values(names, {name: _to_ort(a) for name, a in arrays.items()})
+        feeds = {name: _to_ort(array) for name, array in arrays.items()}
+        values = self._session.run_with_ort_values(names, feeds, self._run_options)
         return {
             self._renamed.get(name, name): _to_numpy(value) for name, value in zip(names, values, strict=True)
         }

@@ -5,7 +5,6 @@ from importlib import metadata
 
 from fastapi import APIRouter
 from fastapi_offline import FastAPIOffline
-from starlette.types import ASGIApp
 
 from tapwise_server.api import errors, openapi
 from tapwise_server.api.access import Access
@@ -17,7 +16,7 @@ from tapwise_server.serving.model_cache import ModelCache
 from tapwise_server.serving.scheduler import Scheduler
 
 
-def build_app(services: Services, models: ModelCache, pages: APIRouter) -> ASGIApp:
+def build_app(services: Services, models: ModelCache, pages: APIRouter) -> Gateway:
     settings = services.settings
     app = FastAPIOffline(
         title="Tapwise",
@@ -40,4 +39,4 @@ def build_app(services: Services, models: ModelCache, pages: APIRouter) -> ASGIA
     errors.install(app)
     calls = Calls(Scheduler(models, settings), settings)
     access = Access(services, models.lookups)
-    return Gateway(app, calls, access, models.metrics, settings.access_log)
+    return Gateway(app, calls, access, models.metrics, settings)

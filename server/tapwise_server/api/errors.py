@@ -1,6 +1,5 @@
 """Every error is `{"error": "..."}`, which is all that the inference protocol's clients can read."""
 
-import errno
 import json
 
 import sqlalchemy as sa
@@ -15,6 +14,7 @@ from tapwise_export.format.validation import explain
 from tapwise_lowering.errors import TapwiseError
 from tapwise_server import errors
 from tapwise_server.store.database import Outage
+from tapwise_server.store.writing import NO_ROOM, WriteError
 
 MESSAGE = "tapwise.error"
 """Where a request's scope keeps what it was told, for the log."""
@@ -24,6 +24,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.NotAcceptableError: 406,
+    errors.StalledError: 408,
     errors.ConflictError: 409,
     TooLargeError: 413,
     DoesNotFitError: 413,
@@ -34,13 +35,17 @@ _STATUSES: dict[type[Exception], int] = {
     TapwiseError: 400,
     ClientDisconnect: 499,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
 _FORESEEN = (*_STATUSES, *Outage, sa.exc.DataError, RequestValidationError, HTTPException)
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_unforeseen(error: Exception) -> bool:
-    return not isinstance(error, _FORESEEN) and getattr(error, "errno", None) not in _NO_ROOM
+    return not isinstance(error, _FORESEEN) and getattr(error, "errno", None) not in NO_ROOM
 
 
 def response(error: Exception, scope: Scope) -> Response:
@@ -57,8 +62,10 @@ def _described(error: Exception, scope: Scope) -> tuple[int, str]:
         return 400, explain(error.errors()[0])
     if status := next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), None):
         return status, str(error) or "the client has gone"
-    cause = summary(error, lines=1)
-    if getattr(error, "errno", None) in _NO_ROOM or (isinstance(error, Outage) and "disk is full" in cause):
+    cause = str(error) if isinstance(error, WriteError) else summary(error, lines=1)
+    if is_database := isinstance(error, Outage) and "disk is full" in cause:
+        cause = f"cannot write to the database: {cause}"
+    if is_database or getattr(error, "errno", None) in NO_ROOM:
         advice = "Nothing was stored. Free some space; `tapwise models collect` removes unused files."
         return 507, f"the server's disk is full ({cause}). {advice}"
     if isinstance(error, Outage):

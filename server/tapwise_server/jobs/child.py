@@ -23,6 +23,7 @@ from tapwise_export.errors import (
 )
 from tapwise_export.hardware.leases import Lease
 from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_server import tracing
 from tapwise_server.errors import StoreError
 from tapwise_server.jobs import routing
 from tapwise_server.jobs.context import Context
@@ -70,6 +71,7 @@ def _run(task: Task, pipe: Connection) -> Any:
     job = task.job
     if job.kind not in KINDS:
         raise TapwiseError(f"this worker's release knows no {job.kind} jobs. Upgrade it, and resume the job.")
+    tracing.follow(job.traceparent)
     attempt = Attempt(job.id, job.delivery)
     context = Context(Store(task.settings), attempt, task.lease, lambda f: pipe.send(("update", f)))
     return KINDS[job.kind].run(job.request, context)

@@ -8,10 +8,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+from opentelemetry.trace import SpanKind
+
 from tapwise_export.errors import summary
 from tapwise_export.hardware.leases import DeviceBusyError, Lease, leased
 from tapwise_export.hardware.machine import Accelerator
 from tapwise_lowering.errors import InputError
+from tapwise_server import tracing
 from tapwise_server.errors import StoreError
 from tapwise_server.jobs import memory, routing, supervisor
 from tapwise_server.jobs.child import Task
@@ -89,7 +92,14 @@ class JobExecutor:
         if job is None:
             return
         log.info("Job %s (%s) started", job.id, job.kind)
-        kind, value, error_type, needed = self._supervise(job, attempt, lease)
+        with tracing.span(f"job {job.kind}", {"traceparent": job.traceparent or ""}, SpanKind.CONSUMER):
+            kind, value, error_type, needed = self._supervise(job, attempt, lease)
+            about = {"id": job.id, "attempt": attempt.number, "worker": self._worker, "outcome": kind}
+            tracing.describe(
+                {f"tapwise.job.{name}": each for name, each in about.items()}
+                | {"tapwise.model": job.request.get("model")},
+                None if kind == "result" else value,
+            )
         log.info("Job %s ended: %s", job.id, {"result": "succeeded"}.get(kind) or value or kind)
         if kind == "memory" and (request := lease and memory.asking_for_more(job, lease, needed)):
             _retrying(self._jobs.hand_back, attempt, "it needs more device memory", request=request)
@@ -107,13 +117,20 @@ class JobExecutor:
                 checkpoints.forget_unused(self._store)
 
     def _supervise(self, job: Job, attempt: Attempt, lease: Lease | None) -> supervisor.Outcome:
+        stage, since = "starting", time.monotonic()
+
         def update(fields: dict[str, Any]) -> None:
+            nonlocal stage, since
+            if (told := fields.get("progress", {}).get("stage", stage)) != stage:
+                tracing.stage(stage, since, time.monotonic())
+                stage, since = told, time.monotonic()
             with suppress(*Outage):  # the limits must hold while the database is away
                 self._jobs.update(attempt, **fields)
 
         with self._store.scratch.folder() as folder:
             task = Task(self._settings, job, lease, folder / "log")
             outcome = supervisor.supervise(task, update, partial(self._wanted, attempt))
+            tracing.stage(stage, since, time.monotonic())
             if outcome.kind in ("error", "crash") and task.log.exists():
                 log.warning("Job %s wrote:\n%s", job.id, task.log.read_text(errors="replace")[-4000:])
         if outcome.kind != "result":

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from tapwise_server import tracing
 from tapwise_server.errors import ConflictError, NotFoundError
 from tapwise_server.jobs import records, routing
 from tapwise_server.jobs.engine import Dispatcher
@@ -71,6 +72,7 @@ class JobQueue:
             idempotency_key=key,
             fingerprint=fingerprint(submitted or {}),
             created_at=self._database.now,
+            traceparent=tracing.traceparent(),
         )
         row = connection.execute(
             insert.on_conflict_do_nothing(index_elements=["idempotency_key"]).returning(jobs)

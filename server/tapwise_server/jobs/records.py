@@ -38,6 +38,8 @@ class Job:
     finished_at: float | None
     error_type: Literal["too_large", "bad_input"] | None
     """Where the job's own code knew its error for one."""
+    traceparent: Internal[str | None]
+    """Of the span that queued it."""
 
 
 class Attempt(NamedTuple):

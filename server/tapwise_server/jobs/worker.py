@@ -16,6 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from tapwise_export.errors import summary
 from tapwise_export.hardware import machine, targets
 from tapwise_export.hardware.targets import PLATFORMS, Target
+from tapwise_server import tracing
 from tapwise_server.errors import UnavailableError
 from tapwise_server.jobs import cards, engine, routing, supervisor
 from tapwise_server.jobs.executor import JobExecutor
@@ -67,6 +68,7 @@ class Worker:
             devices=[each.target.name for found in accelerators.values() for each in found],
             queues=listening,
         )
+        self._settings = settings
         self._lease, self._store = settings.lease_seconds, Store(settings)
         self._store.prepare()
         engine.migrate(self._store.database)
@@ -79,6 +81,7 @@ class Worker:
         """Work until `stop` is set. Running jobs then go back to their queues."""
         supervisor.warm_up()
         self._workers.beat(self.info, self._lease)  # first, so that no job is ever held by a stranger
+        stop_tracing = tracing.start(self._settings, "tapwise-worker")
         try:
             self._launch()
             threading.Thread(target=self._wake_until_stopping, name="tapwise-wake", daemon=True).start()
@@ -89,6 +92,7 @@ class Worker:
             DBOS.destroy(workflow_completion_timeout_sec=5)
             with suppress(*Outage):  # expired and not removed: others then recover whatever it still holds
                 self._workers.beat(self.info, 0)
+            stop_tracing()
 
     def _launch(self) -> None:
         DBOS(config=engine.worker_config(self._store.database, self.info.id))

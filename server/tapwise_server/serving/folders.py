@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import keys, shapes
+from tapwise_export.format import storage
 from tapwise_export.format.archive import MANIFEST
-from tapwise_export.format.storage import folder_name
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.signature import check_names
 from tapwise_server.jobs.kinds.compiling import spec_for
@@ -28,7 +28,7 @@ def open_folders(paths: Sequence[Path], declared: Sequence[str]) -> list[Folder]
     """A shape is for every model, or with `NAME:` before it for one."""
     named: dict[str, Path] = {}
     for path in paths:
-        name = folder_name(path)
+        name = storage.folder_name(path)
         if name in named:
             raise InputError(f"{named[name]} and {path} would both be served as {name!r}")
         named[name] = path
@@ -50,19 +50,33 @@ def open_folders(paths: Sequence[Path], declared: Sequence[str]) -> list[Folder]
 
 
 def _published(folder: Folder, services: Services) -> Version:
-    with services.store.scratch.folder() as copy:  # a copy, since the user may change the folder later
+    # A copy, since the user may change the folder later.
+    with services.store.scratch.folder(f"a copy of {folder.bundle.path}") as copy:
         for path in (MANIFEST, *folder.bundle.manifest.files):
             (copy / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.bundle.path / path, copy / path)
         return services.bundles.publish(folder.name, copy, folder.shapes, reuse=True)
 
 
-def register(folder: Folder, services: Services) -> Version:
-    """The same content makes no new version, and the same compiles no new job."""
-    version = services.bundles.whole(folder.name, folder.bundle) or _published(folder, services)
-    if not folder.bundle.manifest.is_compiled:
-        return version
-    spec = spec_for(version, services.target, folder.shapes, services.settings.precision, served=True)
-    identity = fingerprint({**spec.request, **keys.toolchain(services.target.platform)})
-    services.job_queue.submit(spec, f"serve {identity}")
-    return version
+def register(folder: Folder, services: Services) -> tuple[Version, bool]:
+    """What the folder's name means now, and whether that is the folder's own content.
+
+    Only a folder that has changed since the last start changes it.
+    """
+    registry, digest = services.store.registry, storage.digest(folder.bundle.path / MANIFEST)
+    before = registry.folder(folder.name)
+    is_deleted = before and before.digest == digest and not registry.with_digest(folder.name, digest)
+    if not (is_deleted and registry.numbers(folder.name)):
+        own = services.bundles.whole(folder.name, folder.bundle) or _published(folder, services)
+        registry.note_folder(own, folder.shapes)
+        if folder.bundle.manifest.is_compiled:  # the same compiles make no new job
+            spec = spec_for(own, services.target, folder.shapes, services.settings.precision, served=True)
+            identity = fingerprint({**spec.request, **keys.toolchain(services.target.platform)})
+            services.job_queue.submit(spec, f"serve {identity}")
+    meant = registry.meant(folder.name)
+    return meant, meant.digest == digest
+
+
+def shapes_for(folder: Folder, version: Version) -> list[dict[str, int]]:
+    """The folder's shapes also suit a later version of the same graph, such as a trained one."""
+    return folder.shapes if version.graph == keys.graph_key(folder.bundle.graph) else version.shapes

@@ -35,7 +35,6 @@ class ModelCache:
         self._services, self._lock, settings = services, threading.Lock(), services.settings
         self._loads: dict[str, Pending] = {}
         self._ready: dict[str, ServedModel] = {}
-        self._preferred: dict[str, int] = {}
         self._answering: dict[tuple[str, str | None], str] = {}
         self._room = (settings.max_loaded_mb or 0) << 20 or (
             services.device.budget or psutil.virtual_memory().total
@@ -48,22 +47,9 @@ class ModelCache:
             lambda: sum(model.size_bytes for model in list(self._ready.values()))
         )
 
-    def prefer(self, version: Version) -> None:
-        """Let the model's bare name mean this version, until a newer one is pushed."""
-        self._preferred[str(self._services.store.registry.get(version.model))] = version.version
-
     async def resolve(self, reference: str, wanted: str | None = None) -> Version:
-        return await self.lookups.get((reference, wanted), partial(self._resolve, reference, wanted))
-
-    def _resolve(self, reference: str, wanted: str | None) -> Version:
-        registry = self._services.store.registry
-        version = registry.get(reference, wanted)
-        preferred = (
-            self._preferred.get(str(version)) if (reference, wanted) == (version.model, None) else None
-        )
-        if preferred not in (None, version.version) and preferred in registry.numbers(reference):
-            return registry.get(reference, preferred)
-        return version
+        meant = self._services.store.registry.meant
+        return await self.lookups.get((reference, wanted), partial(meant, reference, wanted))
 
     def ready(self, version: Version) -> ServedModel | None:
         return self._ready.get(str(version))

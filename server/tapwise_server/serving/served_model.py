@@ -31,7 +31,16 @@ log = logging.getLogger(__name__)
 class ServedModel(LoadedModel):
     def __init__(self, compiler: PoolCompiler, grown: Callable[[], None]) -> None:
         bundle, settings = compiler.bundle, compiler.services.settings
-        engine, batch_axis = bundle.engine(compiler, settings.precision), rows.batch_axis(bundle.manifest)
+        self._request_memory, batch_axis = (
+            settings.max_request_memory_mb << 20,
+            rows.batch_axis(bundle.manifest),
+        )
+        if bundle.manifest.is_compiled:
+            engine = bundle.engine(compiler, settings.precision)
+        else:
+            from tapwise_server.serving.bounded_engine import BoundedEngine  # slow to import
+
+            engine = BoundedEngine(bundle, self._request_memory)
         vars(bundle).pop("weights", None)  # the engine has them, and one copy is enough
         super().__init__(bundle.graph, bundle.manifest.weights, engine, batch_axis, settings.max_shapes)
         self.version, self.metrics = compiler.version, compiler.metrics
@@ -52,7 +61,6 @@ class ServedModel(LoadedModel):
         self.max_rows = settings.max_batch if batch_axis else 0
         self.used_at = time.monotonic()
         self._bundle, self._grown = bundle, grown
-        self._request_memory = settings.max_request_memory_mb << 20
         self._declared = [*bundle.serving_sizes, *self.version.shapes]
         self._refused: dict[Key, float] = {}
         self._bound: dict[Any, tuple[Key, dict[str, int]]] = {}

@@ -17,8 +17,6 @@ class Backend(Protocol):
 
     def location(self, name: str) -> str: ...
 
-    def size(self, name: str) -> int: ...
-
     def put(self, name: str, source: Path) -> None:
         """The file appears whole or not at all. The source is not to be changed afterwards."""
 
@@ -27,7 +25,11 @@ class Backend(Protocol):
     def fetch(self, name: str, destination: Path) -> None:
         """The destination is for reading only."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> int | None:
+        """Gives its size, or None if it was not there."""
+
+    def names(self, prefix: str) -> Iterator[str]:
+        """Of the files under a folder, counted from that folder."""
 
 
 class Folder:
@@ -40,13 +42,10 @@ class Folder:
     def location(self, name: str) -> str:
         return str(self._root / name)
 
-    def size(self, name: str) -> int:
-        return (self._root / name).stat().st_size
-
     def put(self, name: str, source: Path) -> None:
         path = self._root / name
-        path.parent.mkdir(exist_ok=True)
-        with self._scratch.folder() as scratch:
+        with self._scratch.folder(f"the file {name}") as scratch:
+            path.parent.mkdir(exist_ok=True)
             _link_or_copy(source, scratch / "new")
             storage.sync(scratch / "new")
             (scratch / "new").replace(path)
@@ -58,8 +57,20 @@ class Folder:
     def fetch(self, name: str, destination: Path) -> None:
         _link_or_copy(self._root / name, destination)
 
-    def delete(self, name: str) -> None:
-        (self._root / name).unlink(missing_ok=True)
+    def delete(self, name: str) -> int | None:
+        try:
+            size = (self._root / name).stat().st_size
+            (self._root / name).unlink()
+        except FileNotFoundError:
+            return None
+        return size
+
+    def names(self, prefix: str) -> Iterator[str]:
+        """A link inside the folder is not followed, since it could lead to what no admin has allowed."""
+        top = self._root / prefix
+        for folder, _, names in os.walk(top):
+            paths = (Path(folder, name) for name in names)
+            yield from (p.relative_to(top).as_posix() for p in paths if p.is_file() and not p.is_symlink())
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

@@ -21,7 +21,7 @@ from tapwise_lowering.errors import UnsupportedError
 from tapwise_lowering.interpreter import check_supported
 from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.rules.stablehlo import check_calls
-from tapwise_server.errors import ServingError
+from tapwise_server.errors import DamagedError, ServingError
 from tapwise_server.store.revision import settle
 from tapwise_server.store.store import Store
 from tapwise_server.store.versions import Version, check_name, stored_name
@@ -52,12 +52,12 @@ class Bundles:
         job: str | None = None,
         fence: sa.Executable | None = None,
         reuse: bool = False,
-        alongside: Callable[[sa.Connection, Version], object] = lambda connection, version: None,
+        alongside: Callable[[sa.Connection, Version, Manifest], object] = lambda *_: None,
     ) -> Version:
         """Check a scratch folder as a bundle, and make it a version.
 
         A `job` publishes only if its query `fence` finds a row.
-        `alongside` runs in the transaction that makes a new version.
+        `alongside` runs in the transaction that makes a new version, so it must not call the store.
         """
         check_name(name)
         try:
@@ -85,7 +85,7 @@ class Bundles:
             if is_new:
                 if fence is not None:
                     connection.execute(fence).one()
-                alongside(connection, version)
+                alongside(connection, version, bundle.manifest)
         if is_new:
             settle(self._store.database)
         return version
@@ -95,8 +95,7 @@ class Bundles:
         if version := self._store.registry.with_digest(name, storage.digest(bundle.path / archive.MANIFEST)):
             with suppress(ServingError), self.opened(version) as stored:
                 check_contents(stored)
-                if storage.digest(stored.path / archive.MANIFEST) == version.digest:
-                    return version
+                return version
         return None
 
     def outline(self, version: Version) -> Outline:
@@ -114,11 +113,15 @@ class Bundles:
 
     @contextmanager
     def opened(self, version: Version) -> Iterator[Bundle]:
-        with self._store.scratch.folder() as folder:
+        with self._store.scratch.folder(f"a copy of {version}") as folder:
+            files = self._store.files
 
             def fetch(path: str) -> None:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                self._store.files.backend.fetch(version.file(path), folder / path)
+                # `Bundle` checks the others against the manifest's hashes.
+                (files if path == archive.MANIFEST else files.backend).fetch(
+                    version.file(path), folder / path
+                )
 
             with _stored(version), ThreadPoolExecutor(_FETCHES_AT_ONCE) as threads:
                 list(threads.map(fetch, version.files))
@@ -126,11 +129,9 @@ class Bundles:
             yield bundle
 
     def zipped(self, version: Version) -> Iterator[bytes]:
-        backend = self._store.files.backend
-        with _stored(version):  # now, while an error can still be answered
-            for path in version.files:
-                backend.size(version.file(path))
-        return archive.zipped((path, backend.chunks(version.file(path))) for path in version.files)
+        """Every file is checked before the first chunk comes."""
+        with self.opened(version) as bundle:
+            yield from archive.zipped((path, archive.chunks_of(bundle.path / path)) for path in version.files)
 
     def _read_outline(self, digest: str, sample_sizes: tuple[tuple[str, int], ...]) -> Outline:
         manifest = Manifest.from_json(self._read_json(stored_name(digest)))
@@ -160,8 +161,8 @@ def check_contents(bundle: Bundle) -> None:
 def _stored(version: Version) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, BundleError, json.JSONDecodeError) as error:
-        raise ServingError(
+    except (FileNotFoundError, BundleError, DamagedError) as error:
+        raise DamagedError(
             f"the stored files of {version} are missing or damaged ({error}). Check that every process has "
             "the same TAPWISE_STORE_URL. Pushing the same bundle again mends them."
         ) from None

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from tapwise_export.format import storage
+from tapwise_export.format import archive, storage
 from tapwise_export.format.storage import Arrays
-from tapwise_server.errors import NotFoundError, ServingError
+from tapwise_server.errors import DamagedError, NotFoundError
 from tapwise_server.store import files
 from tapwise_server.store.store import Store
 from tapwise_server.store.tables import checkpoints, jobs, versions
@@ -28,26 +29,35 @@ class Checkpoints:
         return row.notes if (row := self._find(role)) else None
 
     def chunks(self, role: str) -> Iterator[bytes]:
-        if (row := self._find(role)) is None:
+        """The file is checked before the first chunk comes."""
+        if self._find(role) is None:
             raise NotFoundError(
                 f"job {self._job} has no {role} checkpoint. One that has succeeded keeps none."
             )
-        return self._store.files.backend.chunks(_name(row.digest))
+        with self._fetched(role) as path:
+            yield from archive.chunks_of(path)
 
     def load(self, role: str) -> Arrays:
-        with self._store.scratch.folder() as folder, suppress(FileNotFoundError):
-            if row := self._find(role):
-                self._store.files.backend.fetch(_name(row.digest), folder / role)
-                if storage.digest(folder / role) == row.digest:
-                    return storage.read_tensors(folder / role)
-        raise ServingError(
-            f"the job's {role} checkpoint is missing or damaged. To start over, "
-            f"DELETE /api/v1/jobs/{self._job}/checkpoint and resume the job."
-        )
+        with self._fetched(role) as path:
+            return storage.read_tensors(path)
+
+    @contextmanager
+    def _fetched(self, role: str) -> Iterator[Path]:
+        with self._store.scratch.folder() as folder:
+            try:
+                if (row := self._find(role)) is None:
+                    raise DamagedError("there is none")
+                self._store.files.fetch(_name(row.digest), folder / role)
+            except DamagedError as error:
+                raise DamagedError(
+                    f"the job's {role} checkpoint is missing or damaged ({error}). To start over, "
+                    f"DELETE /api/v1/jobs/{self._job}/checkpoint and resume the job."
+                ) from None
+            yield folder / role
 
     def save(self, tensors: Arrays, notes: Mapping[str, Any], roles: Sequence[str]) -> None:
         store, job = self._store, self._job
-        with store.scratch.folder() as folder:
+        with store.scratch.folder(f"a checkpoint of job {job}") as folder:
             storage.write_tensors(path := folder / "checkpoint", tensors, {"tapwise": json.dumps(notes)})
             digest = storage.digest(path)
             with store.files.adding({_name(digest): path}) as (connection, keep):

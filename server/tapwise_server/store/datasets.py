@@ -1,6 +1,8 @@
 """Uploaded datasets, by their content."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from tapwise_export.format import storage
-from tapwise_server.errors import NotFoundError, ServingError
+from tapwise_server.errors import DamagedError, NotFoundError
 from tapwise_server.store import files
 from tapwise_server.store.store import Store
 from tapwise_server.store.tables import datasets
@@ -33,10 +35,11 @@ class Datasets:
         self._contents = lru_cache(maxsize=4)(self._read_contents)
 
     def add(self, path: Path, contents: dict[str, Any], summary: dict[str, Any]) -> Dataset:
-        """`path` lies in a scratch folder. The same file again is the same dataset."""
+        """`path` lies in a scratch folder. The same file again is the same dataset, and mends its copy."""
         store, digest, listing = self._store, storage.digest(path), path.with_suffix(".json")
         listing.write_text(json.dumps(contents))
         row = {"id": digest, "size_bytes": path.stat().st_size, "summary": summary}
+        row["listing"] = storage.digest(listing)
         sources = {_name(digest): path, _name(digest) + ".json": listing}
         with store.files.adding(sources) as (connection, keep):
             store.database.upsert(connection, datasets, **row, created_at=store.database.now)
@@ -55,14 +58,21 @@ class Datasets:
 
     def contents(self, dataset: str) -> dict[str, Any]:
         """As `add` was given them."""
-        return self._contents(self.get(dataset).id)
+        query = sa.select(datasets.c.listing).where(datasets.c.id == self.get(dataset).id)
+        row = self._store.database.row(query)
+        return self._contents(dataset, row.listing if row else None)
+
+    def check(self, dataset: str) -> None:
+        """Reads all that is stored of it."""
+        with _stored(dataset):
+            self._store.files.check(_name(self.get(dataset).id))
+        self._contents.cache_clear()
+        self.contents(dataset)
 
     def fetch(self, dataset: str, folder: Path) -> Path:
         if not (path := folder / dataset).exists():
-            try:
-                self._store.files.backend.fetch(_name(dataset), path)
-            except FileNotFoundError:
-                raise _lost(dataset) from None
+            with _stored(dataset):
+                self._store.files.fetch(_name(dataset), path)
         return path
 
     def delete(self, dataset: str) -> None:
@@ -76,19 +86,25 @@ class Datasets:
         rows = self._store.database.rows(query)
         return [Dataset(row.id, row.size_bytes, row.created_at, **row.summary) for row in rows]
 
-    def _read_contents(self, dataset: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._store.files.read(_name(dataset) + ".json")))
-        except (FileNotFoundError, ValueError):
-            raise _lost(dataset) from None
+    def _read_contents(self, dataset: str, digest: str | None) -> dict[str, Any]:
+        """A list from before revision 0003 has no hash, and can only be checked for being whole JSON."""
+        files, name = self._store.files, _name(dataset) + ".json"
+        with _stored(dataset):
+            return dict(
+                json.loads(files.read(name, digest) if digest else b"".join(files.backend.chunks(name)))
+            )
 
 
 def _name(dataset: str) -> str:
     return f"datasets/{dataset}"
 
 
-def _lost(dataset: str) -> ServingError:
-    return ServingError(
-        f"the stored file of dataset {dataset} is missing or damaged. "
-        "Remove it with `tapwise datasets delete`, and upload it again."
-    )
+@contextmanager
+def _stored(dataset: str) -> Iterator[None]:
+    try:
+        yield
+    except (DamagedError, FileNotFoundError, ValueError) as error:
+        raise DamagedError(
+            f"the stored file of dataset {dataset} is missing or damaged ({error}). "
+            "Uploading the same file again mends it."
+        ) from None

@@ -1,5 +1,7 @@
 """The pool's executables. Only workers write here, in a part of the store that no upload reaches."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -7,7 +9,9 @@ import sqlalchemy as sa
 from tapwise_export.compiler.report import Report
 from tapwise_export.compiler.steps import TRAINING
 from tapwise_export.errors import BrokenExecutableError
+from tapwise_server.errors import DamagedError
 from tapwise_server.store import files
+from tapwise_server.store.database import Outage
 from tapwise_server.store.store import Store
 from tapwise_server.store.tables import executables, versions
 
@@ -29,30 +33,49 @@ class Executables:
         )
 
     def read(self, report: Report) -> bytes:
+        database = self._store.database
+        with suppress(*Outage):  # only retention goes by it
+            database.write(
+                executables.update().where(executables.c.key == report.key).values(used_at=database.now)
+            )
         try:
             return self._store.files.read(_name(report))
-        except FileNotFoundError:
-            raise BrokenExecutableError("its file is missing") from None
+        except DamagedError as error:
+            raise BrokenExecutableError(f"its file is missing or damaged: {error}") from None
 
     def publish(self, payload: bytes, report: Report, graph: str, fence: sa.Executable) -> Report:
         """Publishes it only if the query `fence` finds a row: that its job is still this process's."""
         store = self._store
-        with store.scratch.folder() as folder:
+        with store.scratch.folder("an executable") as folder:
             (folder / "executable").write_bytes(payload)
             sources = {_name(report): folder / "executable"}
             with store.files.adding(sources) as (connection, keep):
                 connection.execute(fence).one()
-                store.database.upsert(
-                    connection, executables, key=report.key, graph=graph, report=report.to_json()
-                )
+                row = {"key": report.key, "graph": graph, "report": report.to_json()}
+                store.database.upsert(connection, executables, **row, used_at=store.database.now)
                 keep(connection, _owner(report.key))
         return self._located(report)
 
     def forget_unused(self) -> int:
         """Drop those whose graph no version has, and say how many."""
-        unused = executables.delete().where(~sa.exists().where(versions.c.graph == executables.c.graph))
+        return self._forget(~sa.exists().where(versions.c.graph == executables.c.graph))
+
+    def idle(self, seconds: float) -> list[tuple[str, Report]]:
+        """Those that nothing has loaded for this long, each with its graph."""
+        rows = self._store.database.rows(executables.select().where(self._is_idle(seconds)))
+        return [(row.graph, Report.from_json(row.report)) for row in rows]
+
+    def forget_idle(self, keys: Collection[str], seconds: float) -> int:
+        return sum(self._forget((executables.c.key == key) & self._is_idle(seconds)) for key in keys)
+
+    def _is_idle(self, seconds: float) -> sa.ColumnElement[bool]:
+        return executables.c.used_at < self._store.database.now - seconds
+
+    def _forget(self, condition: sa.ColumnElement[bool]) -> int:
         with self._store.database.writing() as connection:
-            keys = list(connection.scalars(unused.returning(executables.c.key)))
+            keys = list(
+                connection.scalars(executables.delete().where(condition).returning(executables.c.key))
+            )
             files.release(connection, *map(_owner, keys))
         return len(keys)
 

@@ -9,7 +9,7 @@ from tapwise_server.errors import ConflictError, NotFoundError
 from tapwise_server.store import files
 from tapwise_server.store.database import Database
 from tapwise_server.store.revision import settle
-from tapwise_server.store.tables import aliases, models, versions
+from tapwise_server.store.tables import aliases, folders, models, versions
 from tapwise_server.store.versions import LATEST, Version, check_alias, is_alias, is_name, split
 
 _NAMES_IN_AN_ERROR = 20
@@ -38,6 +38,37 @@ class Registry:
             raise NotFoundError(f"unknown model {name!r}; this server has {known}")
         known = ", ".join([*map(str, self.numbers(name)[-_NAMES_IN_AN_ERROR:]), *self.aliases(name)])
         raise NotFoundError(f"model {name!r} has no version {wanted!r}; it has {known}")
+
+    def meant(self, reference: str, version: str | int | None = None) -> Version:
+        """As `get`, but a bare name means a served folder's version until a newer one is made."""
+        found = self.get(reference, version)
+        if (reference, version) == (found.model, None):
+            chosen = (folders.c.model == found.model) & (folders.c.latest == found.version)
+            same = (folders.c.model == versions.c.model) & (folders.c.version == versions.c.version)
+            if row := self._database.row(versions.select().join(folders, same).where(chosen)):
+                return Version(**row._asdict())
+        return found
+
+    def folder(self, name: str) -> sa.Row[Any] | None:
+        """What the folder of this name held when a server last started with it."""
+        return self._database.row(folders.select().where(folders.c.model == name))
+
+    def note_folder(self, version: Version, shapes: list[dict[str, int]]) -> None:
+        """If the folder's content has changed, the bare name means this version from now on."""
+        row: dict[str, Any] = {"model": version.model, "digest": version.digest, "shapes": shapes}
+        before = self.folder(version.model)
+        if before and before.digest == version.digest:
+            row |= {"version": before.version, "latest": before.latest}
+        else:
+            row |= {"version": version.version, "latest": self.get(version.model).version}
+        with self._database.writing() as connection:
+            self._database.upsert(connection, folders, **row)
+        if not before or before.digest != version.digest:
+            settle(self._database)
+
+    def of_graph(self, graph: str) -> list[Version]:
+        rows = self._database.rows(versions.select().where(versions.c.graph == graph))
+        return [Version(**row._asdict()) for row in rows]
 
     def with_digest(self, name: str, digest: str) -> Version | None:
         row = self._database.row(_with_digest(name, digest))
@@ -106,6 +137,7 @@ class Registry:
             doomed = versions.delete().where(versions.c.model == name)
             if number is None:
                 connection.execute(aliases.delete().where(aliases.c.model == name))
+                connection.execute(folders.delete().where(folders.c.model == name))
             else:
                 doomed = doomed.where(versions.c.version == number)
                 pointing = sa.select(aliases.c.alias).where(

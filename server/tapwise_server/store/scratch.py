@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tapwise_server.store.writing import writing
+
 
 class Scratch:
     def __init__(self, root: Path) -> None:
@@ -15,9 +17,11 @@ class Scratch:
         root.mkdir(exist_ok=True)
 
     @contextmanager
-    def folder(self) -> Iterator[Path]:
+    def folder(self, what: str = "scratch files") -> Iterator[Path]:
+        """`what` is for the message of a write that fails."""
         path = self._root / uuid.uuid4().hex
-        with self._lock(path):  # before the folder exists, so that no sweep takes it
+        # The lock comes before the folder, so that no sweep takes it.
+        with writing(what, self._root), self._lock(path):
             try:
                 path.mkdir()
                 yield path

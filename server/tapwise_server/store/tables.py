@@ -55,6 +55,7 @@ executables = sa.Table(
     sa.Column("key", sa.Text, primary_key=True),
     _required("graph", sa.Text),
     _required("report", sa.JSON),
+    sa.Column("used_at", sa.Double),  # when it was made, or last loaded
 )
 jobs = sa.Table(
     "tapwise_jobs",
@@ -79,6 +80,7 @@ jobs = sa.Table(
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("error_type", sa.Text),
+    sa.Column("traceparent", sa.Text),
 )
 events = sa.Table(
     "tapwise_events",
@@ -115,6 +117,29 @@ datasets = sa.Table(
     _required("size_bytes", sa.BigInteger),
     _required("summary", sa.JSON),
     _required("created_at", sa.Double),
+    sa.Column("listing", sa.Text),  # the hash of its list of contents, unless that was stored without one
+)
+folders = sa.Table(
+    "tapwise_folders",
+    metadata,
+    sa.Column("model", sa.Text, primary_key=True),
+    _required("digest", sa.Text),
+    _required("version", sa.Integer),
+    _required("latest", sa.Integer),  # the bare name means `version` while this is the latest one
+    _required("shapes", sa.JSON),
+)
+"""What each served folder held at the last start."""
+shards = sa.Table(
+    "tapwise_shards",
+    metadata,
+    sa.Column("job", sa.Text, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    _required("size", sa.Integer),
+    _required("cases", sa.JSON),
+    sa.Column("holder", sa.Text),  # with `delivery`, the attempt that works on it
+    sa.Column("delivery", sa.Integer),
+    sa.Column("digest", sa.Text),  # of its results, once it is done
+    sa.Column("summary", sa.JSON),
 )
 checkpoints = sa.Table(
     "tapwise_checkpoints",

@@ -7,7 +7,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tapwise_export.format import storage
-from tapwise_server.errors import NotFoundError
+from tapwise_server.errors import DamagedError, NotFoundError
 from tapwise_server.store import files
 from tapwise_server.store.store import Store
 from tapwise_server.store.tables import holds
@@ -36,10 +36,13 @@ class Uploads:
         return {owner.removeprefix(_PREFIX) for (owner,) in self._store.database.rows(query)}
 
     def fetch(self, upload: str, path: Path) -> None:
+        self.check(upload)
         try:
-            self._store.files.backend.fetch(_PREFIX + upload, path)
-        except FileNotFoundError:
-            raise _gone(upload) from None
+            self._store.files.fetch(_PREFIX + upload, path)
+        except DamagedError as error:
+            raise DamagedError(
+                f"the upload is missing or damaged ({error}). Push the ONNX file again."
+            ) from None
 
     def release(self, uploads: Collection[str]) -> None:
         """Their files go at the next collection."""

@@ -11,6 +11,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import tapwise
+from tapwise_server.api.protocol import messages
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
 from tests.support.references import assert_matches, in_torch, noise
@@ -161,6 +162,17 @@ def test_json_is_read_in_each_of_its_encodings(url, encoding):
 def test_a_raw_body(url):
     response = post(url, "relu", np.float32([1, -2, 3, -4, 5, 6]).tobytes(), {LENGTH: "0"})
     assert response.content[int(response.headers[LENGTH]) :] == np.float32([1, 0, 3, 0, 5, 6]).tobytes()
+
+
+def test_a_raw_body_is_one_row_of_a_batch(export):
+    bundle = export(torch.nn.ReLU(), noise(2, 3), formats=[], dynamic={"input": {0: "n", 1: "length"}})
+    assert messages.raw_request(bundle.graph, 20).inputs[0].shape == [1, 5]
+
+
+def test_what_perf_analyzer_reads_keeps_the_version(client):
+    (statistics,) = client.get_inference_statistics("relu@1")["model_stats"]
+    read = (client.get_model_metadata("relu@1"), client.get_model_config("relu@1"), statistics)
+    assert [each["name"] for each in read] == ["relu@1"] * 3
 
 
 def test_tritonclient_reads_a_broken_guard(client):

@@ -157,13 +157,18 @@ def _length(header: str, body_size: int) -> int:
 def raw_request(graph: Graph, size: int) -> InferenceRequest:
     """For a body that is one tensor and no JSON: its size must decide its shape."""
     spec = graph.inputs[0]
-    fixed = [side for side in spec.shape if isinstance(side, int)]
-    if len(graph.inputs) > 1 or len(spec.shape) - len(fixed) > 1:
-        raise InputError(f"{HEADER_LENGTH}: 0 needs a model with one input and at most one dynamic axis")
+    shape = list(spec.shape)
+    if sum(not isinstance(side, int) for side in shape) > 1 and not isinstance(shape[0], int):
+        shape[0] = 1  # as in Triton, the body is then one row of the batch
+    fixed = [side for side in shape if isinstance(side, int)]
+    if len(graph.inputs) > 1 or len(shape) - len(fixed) > 1:
+        raise InputError(
+            f"{HEADER_LENGTH}: 0 needs a model with one input and at most one dynamic axis beside the batch"
+        )
     free = size // max(math.prod(fixed) * spec.dtype.itemsize, 1)
     entry = {
         "name": spec.name,
-        "shape": [side if isinstance(side, int) else free for side in spec.shape],
+        "shape": [side if isinstance(side, int) else free for side in shape],
         "datatype": datatype(spec.dtype),
         "parameters": {"binary_data_size": size},
     }
@@ -222,13 +227,14 @@ def encode(
     asked: Mapping[str, Asked],
     results: Arrays,
     labels: Mapping[str, Sequence[str]] | None = None,
+    is_batched: bool = True,
 ) -> Answer:
     """`labels` has the class names of the outputs that have any."""
     entries, blobs = [], []
     for name, (binary, classes) in asked.items():
         array = results[name]
         if classes:
-            array = tensors.classified(array, classes, (labels or {}).get(name))
+            array = tensors.classified(array, classes, (labels or {}).get(name), is_batched)
         head = _head(name, array.dtype, array.shape)
         if binary:
             blobs.append(tensors.to_bytes(array))

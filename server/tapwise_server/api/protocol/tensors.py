@@ -115,9 +115,14 @@ def to_bytes(array: NDArray[Any]) -> bytes | memoryview:
     return array.tobytes() if array.nbytes < _QUICKER_COPIED else bytes_of(array)
 
 
-def classified(array: NDArray[Any], count: int, labels: Sequence[str] | None) -> NDArray[Any]:
-    """The largest values of each row, as `value:index` or `value:index:label`."""
-    rows = array.reshape(len(array), math.prod(array.shape[1:])) if array.ndim > 1 else array.reshape(1, -1)
+def classified(
+    array: NDArray[Any], count: int, labels: Sequence[str] | None, is_batched: bool = True
+) -> NDArray[Any]:
+    """The largest values of each row, as `value:index` or `value:index:label`.
+
+    As in Triton, the whole output of a model that is never batched is one row, and has no axis for it.
+    """
+    rows = array.reshape(len(array), math.prod(array.shape[1:])) if is_batched else array.reshape(1, -1)
     if min(count, rows.shape[1]) * len(rows) > MAX_CLASSES:
         raise TooLargeError(f"classification: an answer may list at most {MAX_CLASSES:,} classes")
     best = np.argsort(-rows.astype(np.float64), axis=1, kind="stable")[:, :count]
@@ -127,4 +132,4 @@ def classified(array: NDArray[Any], count: int, labels: Sequence[str] | None) ->
         found[row, place] = (
             f"{rows[row, index]!s}:{index}" + (f":{named[int(index)]}" if named else "")
         ).encode()
-    return found if array.ndim > 1 else found[0]
+    return found if is_batched else found[0]

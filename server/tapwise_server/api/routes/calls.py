@@ -6,18 +6,21 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from tapwise_export.compiler.program import Gradients
 from tapwise_export.format.manifest import GRAD
 from tapwise_export.runtime.engine import Key
 from tapwise_lowering.errors import InputError
+from tapwise_server import tracing
 from tapwise_server.api.protocol import messages
 from tapwise_server.api.protocol.messages import Asked, InferenceRequest
 from tapwise_server.api.routes import files
 from tapwise_server.api.transport import body
 from tapwise_server.api.transport.exchange import Answer, Budget, DisconnectWatch, Exchange
 from tapwise_server.serving.file_runner import FileRunner
+from tapwise_server.serving.metrics import STAGES
 from tapwise_server.serving.payloads import Chunks, Tensor
 from tapwise_server.serving.scheduler import RequestContext, Scheduler
 from tapwise_server.serving.served_model import ServedModel
@@ -42,7 +45,7 @@ class Call(NamedTuple):
 class Calls:
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
         self._scheduler, self._settings = scheduler, settings
-        self._budget = Budget(settings.max_queue_mb << 20)
+        self.budget = Budget(settings.max_queue_mb << 20)
         self._max_inflated, self._max_tensor = (
             (limit or settings.max_body_mb) << 20
             for limit in (settings.max_inflated_mb, settings.max_tensor_mb)
@@ -52,13 +55,13 @@ class Calls:
 
     async def __call__(self, exchange: Exchange, name: str, version: str | None, verb: str) -> None:
         try:
-            content = await exchange.read(self._settings.max_body_mb << 20, self._budget)
+            content = await exchange.read(self._settings.max_body_mb << 20, self.budget)
             arrived = time.monotonic()
             context = RequestContext(arrived + _seconds(exchange, self._settings.deadline_seconds))
             with DisconnectWatch(exchange):
                 if encoding := exchange.header(b"content-encoding"):
                     content = await self._aside(body.inflate, content, encoding, self._max_inflated)
-                    exchange.hold(content.size, self._budget)
+                    exchange.hold(content.size, self.budget)
                 request = None
                 if verb == "backward" or not files.is_file(content, exchange):
                     request = await self._read(content, exchange, context, arrived)
@@ -72,7 +75,7 @@ class Calls:
                     raise
             await exchange.answer(answer)
         finally:
-            exchange.release(self._budget)
+            exchange.release(self.budget)
 
     async def _read(
         self, content: Chunks, exchange: Exchange, context: RequestContext, arrived: float
@@ -112,6 +115,13 @@ class Calls:
         now = time.monotonic()
         decoding = max(0, ran - arrived - context.waited - context.computed)
         model.metrics.answered(decoding, context.waited, context.computed, now - ran, now - arrived)
+        if tracing.tracer is not None:
+            tracing.describe({"tapwise.model": model.version.model, "tapwise.version": model.version.version})
+            seconds = (decoding, context.waited, context.computed, now - ran)
+            for stage, (start, end) in zip(
+                STAGES, pairwise(accumulate(seconds, initial=arrived)), strict=False
+            ):
+                tracing.stage(stage, start, end)
         return answer
 
     async def _of_tensors(
@@ -132,7 +142,15 @@ class Calls:
         ran = time.monotonic()
         if call.sources:
             results = {name: results[source] for name, source in call.sources.items()}
-        encode = partial(messages.encode, model.version, request.id, call.asked, results, model.labels)
+        encode = partial(
+            messages.encode,
+            model.version,
+            request.id,
+            call.asked,
+            results,
+            model.labels,
+            bool(model.max_rows),
+        )
         is_long = any(
             results[name].size > _QUICK_VALUES and (asked.classes or not asked.binary)
             for name, asked in call.asked.items()

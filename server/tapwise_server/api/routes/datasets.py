@@ -13,7 +13,7 @@ from tapwise_server.api.routes import paging
 from tapwise_server.api.routes.registry import attachment
 from tapwise_server.api.transport import body
 from tapwise_server.datasets import contents
-from tapwise_server.errors import ConflictError
+from tapwise_server.errors import ConflictError, DamagedError, NotFoundError
 from tapwise_server.jobs.kinds import training
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.services import Services
@@ -43,8 +43,13 @@ def routes(services: Services) -> APIRouter:
         return paging.page(datasets.after(after, limit + 1), limit, lambda found: found.id)
 
     @router.get("/datasets/{dataset}", response_model=Dataset)
-    def get_dataset(dataset: str) -> Any:
-        """Its columns, or how many files each folder holds."""
+    def get_dataset(dataset: str, verify: bool = False) -> Any:
+        """Its columns, or how many files each folder holds. With `verify`, a damaged copy answers 404."""
+        if verify:
+            try:
+                datasets.check(dataset)
+            except DamagedError as error:
+                raise NotFoundError(str(error)) from None
         return datasets.get(dataset)
 
     @router.delete("/datasets/{dataset}", response_model=Dataset)

@@ -68,7 +68,8 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         found = (
             [t for t in models.metrics.versions() if t.version.model == version.model] if is_bare else [own]
         )
-        return {"model_stats": [each.to_json() for each in sorted(found, key=lambda t: t.version.version)]}
+        found.sort(key=lambda each: each.version.version)
+        return {"model_stats": [each.to_json() | {"name": request.path_params["name"]} for each in found]}
 
     @of_a_version("/ready", schemas.Readiness, responses={503: {"model": schemas.Readiness | schemas.Error}})
     async def model_ready(version: Annotated[Version, Depends(version_of)]) -> Any:
@@ -82,11 +83,11 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         return {"name": version.model, "ready": True}
 
     @of_a_version("", schemas.ModelMetadata)
-    def model_metadata(version: Annotated[Version, Depends(version_of)]) -> Any:
+    def model_metadata(name: str, version: Annotated[Version, Depends(version_of)]) -> Any:
         """Inputs and outputs, with −1 for a dynamic axis."""
         manifest, graph, processing_spec = services.bundles.outline(version)
         return {
-            "name": version.model,
+            "name": name,  # with its @VERSION, since perf_analyzer calls the name that it reads here
             "versions": [str(number) for number in registry.numbers(version.model)],
             "platform": f"tapwise_{manifest.engine}",
             "inputs": [messages.describe(spec) for spec in graph.inputs],
@@ -99,11 +100,11 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         }
 
     @of_a_version("/config", schemas.ModelConfig)
-    def model_config(version: Annotated[Version, Depends(version_of)]) -> Any:
+    def model_config(name: str, version: Annotated[Version, Depends(version_of)]) -> Any:
         """As Triton's. With a `max_batch_size` above 0, the shapes leave the batch out."""
-        described = model_metadata(version)
+        described = model_metadata(name, version)
         batches = rows.batch_axis(services.bundles.outline(version).manifest) is not None
-        config = {name: described[name] for name in ("name", "platform")}
+        config = {key: described[key] for key in ("name", "platform")}
         for side in ("input", "output"):
             config[side] = [
                 {"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"][batches:]}

@@ -19,6 +19,7 @@ from tapwise_server.api import access
 from tapwise_server.api.protocol import schemas
 from tapwise_server.api.routes import paging
 from tapwise_server.api.transport import body
+from tapwise_server.errors import NotFoundError
 from tapwise_server.jobs.kinds import KINDS
 from tapwise_server.jobs.queue import JobQueue
 from tapwise_server.jobs.records import ACTIVE, Job, State
@@ -103,9 +104,14 @@ async def _events(
     waiting, spoke = None, (opened := time.monotonic())
     while not closing.is_set():
         with suppress(*Outage):
-            job = await run_in_threadpool(job_queue.get, job_id)
+            try:
+                job = await run_in_threadpool(job_queue.get, job_id)
+            except NotFoundError:  # retention has removed it
+                return
             while after < job.events:
-                for event in await run_in_threadpool(job_queue.events, job_id, after, _EVENTS_AT_ONCE):
+                if not (found := await run_in_threadpool(job_queue.events, job_id, after, _EVENTS_AT_ONCE)):
+                    break
+                for event in found:
                     after, waiting = event.number, event.data["waiting"]
                     data = {**event.data, "at": event.at}
                     yield f"id: {after}\nevent: {event.type}\ndata: {json.dumps(data)}\n\n"

@@ -52,7 +52,7 @@ async def saved(request: Request, scratch: Scratch, limit: int) -> AsyncIterator
     """The body as a file, alone in a folder that lasts as long as the block."""
     refuse_form(request.headers.get("content-type", ""))
     pending = bytearray()
-    with scratch.folder() as folder:
+    with scratch.folder("the upload") as folder:
         with (path := folder / "upload").open("wb") as file:
             async for chunk in _chunks(request, limit, "--max-upload-mb"):
                 pending += chunk

@@ -1,8 +1,10 @@
 """One HTTP request and its answer, in plain ASGI. A model's calls take this way, past the framework."""
 
 import asyncio
+import math
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
@@ -13,6 +15,8 @@ from tapwise_server.compat import Connection
 from tapwise_server.errors import BusyError
 from tapwise_server.serving.payloads import Chunks
 
+WHOLE_ANSWER = "tapwise.whole_answer"
+"""In a scope: a function that takes a call's answer as it is, in place of ASGI's copies."""
 _ID = b"x-request-id"
 _ONE_WRITE = 1 << 16
 _SLICE = 1 << 20
@@ -34,60 +38,85 @@ class Budget:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
+        self.refused_at = -math.inf
 
 
 class Exchange:
-    __slots__ = ("_held", "_send", "connection", "headers", "id", "receive", "scope", "status")
+    check: Callable[["Exchange"], Awaitable[None]] | None = None
+    """Asked again before each further chunk of a body or a streamed answer. It raises to end the request."""
+    is_receiving = False
+    """Whether the application waits for the body."""
+    received = 0
+    _has_body = False
+    is_event_stream = False
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, made_id: str) -> None:
-        self.scope, self.receive, self._send = scope, receive, send
+        self.scope, self._receive, self._send = scope, receive, send
         self.connection = Connection.of(scope)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.header(_ID)
         self.id = (
             given if given and len(given) <= 128 and given.isascii() and given.isprintable() else made_id
         )
-        self.status = self._held = 0
+        self.status = self.held = 0
 
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)
         return None if value is None else value.decode("latin-1")
 
+    async def receive(self) -> Message:
+        if self._has_body:
+            return await self._receive()
+        if self.received and self.check:
+            await self.check(self)
+        self.is_receiving = True
+        try:
+            message = await self._receive()
+        finally:
+            self.is_receiving = False
+        self.received += len(message.get("body", b""))
+        self._has_body = not message.get("more_body")
+        return message
+
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             message["headers"] = [*message.get("headers", ()), (_ID, self.id.encode())]
+            self.is_event_stream = any(v.startswith(b"text/event-stream") for _, v in message["headers"])
+        elif message.get("more_body") and self.check:
+            await self.check(self)
         await self._send(message)
 
     async def read(self, limit: int, budget: Budget) -> Chunks:
         """Call `release` afterwards, whatever happens."""
         expected, parts = int(self.headers.get(b"content-length", 0)), []
         while True:
-            check_size(max(expected, self._held), limit, "--max-body-mb")
-            self._check_room(max(expected, self._held), budget)
+            check_size(max(expected, self.held), limit, "--max-body-mb")
+            self._check_room(max(expected, self.held), budget)
             message = await self.receive()
             if message["type"] != "http.request":
                 raise ClientDisconnect
             if chunk := message.get("body"):
                 parts.append(chunk)
-                self._held += len(chunk)
+                self.held += len(chunk)
                 budget.held += len(chunk)
             if not message.get("more_body"):
-                check_size(self._held, limit, "--max-body-mb")
+                check_size(self.held, limit, "--max-body-mb")
                 return Chunks(parts)
 
     def hold(self, size: int, budget: Budget) -> None:
         """Count the body as this large from now on, as once it is inflated."""
         self._check_room(size, budget)
-        budget.held, self._held = budget.held + size - self._held, size
+        budget.held, self.held = budget.held + size - self.held, size
 
     def _check_room(self, size: int, budget: Budget) -> None:
         """A request that is alone always has room."""
-        if (others := budget.held - self._held) and others + size > budget.limit:
+        if (others := budget.held - self.held) and others + size > budget.limit:
+            budget.refused_at = time.monotonic()
             raise BusyError(f"the requests in hand hold over {budget.limit} bytes; --max-queue-mb sets it")
 
     def release(self, budget: Budget) -> None:
-        budget.held -= self._held
+        budget.held -= self.held
 
     def wanted_encoding(self) -> str | None:
         """Only if it is the one named. Most clients list several unasked, and tensors shrink slowly."""
@@ -98,6 +127,9 @@ class Exchange:
         size = sum(map(len, answer.parts))
         headers = [*answer.headers, (b"content-length", b"%d" % size), (_ID, self.id.encode())]
         self.status, connection = 200, self.connection
+        if take := self.scope.get(WHOLE_ANSWER):
+            take(Answer(answer.parts, headers))
+            return
         if size <= _ONE_WRITE and connection and connection.answer_at_once(self.scope, headers, answer.parts):
             return
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from tapwise_export.compiler import shapes
+from tapwise_export.format.manifest import Manifest
 from tapwise_export.format.validation import validate
 from tapwise_export.hardware import targets
 from tapwise_export.media.processing import Processing
@@ -84,8 +85,8 @@ def publish(
     """A pushed or exported bundle as a version, and its compile jobs. `origin` is a job and its fence."""
     jobs = []
 
-    def queue_compiles(connection: sa.Connection, version: Version) -> None:
-        if bundles.outline(version).manifest.is_compiled:
+    def queue_compiles(connection: sa.Connection, version: Version, manifest: Manifest) -> None:
+        if manifest.is_compiled:
             for name, precision in request.precisions.items():
                 target, served = targets.Target(name), name == request.served
                 spec = spec_for(version, target, version.shapes, precision, served=served, to_serve=True)
@@ -102,7 +103,7 @@ def run(queued: Mapping[str, Any], context: Context) -> dict[str, Any]:
     from tapwise_export.sources.options import Options
 
     request, store = validate(Prepared, queued), context.store
-    with store.scratch.folder() as folder:
+    with store.scratch.folder("the exported bundle") as folder:
         Uploads(store).fetch(request.upload, file := folder / "upload.onnx")
         options = Options(
             shapes=request.inputs,

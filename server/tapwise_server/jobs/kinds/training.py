@@ -110,7 +110,7 @@ def _publish(
 ) -> tuple[Version, Any]:
     from tapwise_server.training import publishing  # no server needs its imports
 
-    with context.store.scratch.folder() as folder:
+    with context.store.scratch.folder("the trained bundle") as folder:
         status = publishing.write(bundle, trained.weights, plan.parts.class_names, folder)
         version = Bundles(context.store).publish(
             parent.model,
