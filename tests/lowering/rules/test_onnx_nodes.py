@@ -25,11 +25,9 @@ REFUSED = {
     r"bernoulli": r"onnx\.RandomUniformLike",
     r"adagrad|adam|(nesterov_)?momentum": r"onnx\.ai\.onnx\.preview\.training::",
     r"ai_onnx_ml_(array|binarizer|tree)": r"onnx\.ai\.onnx\.ml::",
-    r"(basic_)?deform_conv_": r"onnx\.DeformConv",
     r"dequantizepacked_": r"onnx\.DequantizePacked",
     r"image_decoder_": r"onnx\.ImageDecoder",
     r"melweightmatrix": r"onnx\.MelWeightMatrix",
-    r"roialign_": r"onnx\.RoiAlign",
     r"tfidfvectorizer_": r"onnx\.TfIdfVectorizer",
     r"averagepool_3d_dilations_large_.*_is_1_ceil_mode_is_True": "ONNX's tests and ONNX Runtime disagree",
 }
@@ -50,6 +48,7 @@ SLICE = """
     reshape_negative_dim shape constant gather_2d_indices scatter_elements_with_axis top_k
     if loop11 scan_sum scan9_sum lstm_with_peepholes gru_defaults sequence_insert_at_back identity_opt
     optional_get_element_optional_sequence nonzero_example dft_inverse
+    roialign_aligned_true deform_conv_with_mask_bias
 """
 
 
@@ -85,7 +84,7 @@ def test_the_expected_failures_are_those_that_the_docs_count():
     names = sorted(onnx_nodes.cases())
     family = set(filter(FAMILY.match, names))
     refused, rounded = ({name for name in names if entry(table, name)} for table in (REFUSED, ROUNDED))
-    assert (len(names), len(family), len(refused), len(rounded - refused)) == (2228, 89, 269, 22)
+    assert (len(names), len(family), len(refused), len(rounded - refused)) == (2228, 89, 262, 22)
     assert not family & (refused | rounded)
     assert all(any(re.match(pattern, name) for name in names) for pattern in REFUSED | ROUNDED)
 

@@ -12,6 +12,7 @@ from tapwise_lowering.rules.aten import (  # noqa: F401
     normalization,
     ordering,
     pooling,
+    quantization,
     recurrent,
     reduction,
     resize_and_pad,
@@ -21,4 +22,5 @@ from tapwise_lowering.rules.aten import (  # noqa: F401
     special,
     strided,
     systems,
+    vision,
 )

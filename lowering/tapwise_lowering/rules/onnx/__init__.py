@@ -20,4 +20,5 @@ from tapwise_lowering.rules.onnx import (  # noqa: F401
     sequences,
     shape,
     signal,
+    vision,
 )
