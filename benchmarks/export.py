@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -61,10 +63,10 @@ def _saved(folder: Path) -> Any:
     return import_module("torch").load(folder / "case.pt", weights_only=False)
 
 
-def _with_tapwise(_: str, folder: Path) -> dict[str, Any]:
+def _with_tapwise(_: str, folder: Path, quick: bool = False) -> dict[str, Any]:
     model, kwargs, dynamic, _ = _saved(folder)
     stages = Stages("Importing")
-    tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic, progress=stages)
+    tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic, quick=quick, progress=stages)
     stages.stop()
     return {"seconds": sum(stages.seconds.values()), "peak MB": _peak_mb(), "stages": stages.seconds}
 
@@ -80,7 +82,13 @@ def _with_torch_alone(_: str, folder: Path) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - started, "peak MB": _peak_mb()}
 
 
-_JOBS = {"row": _row, "save": _save, "tapwise": _with_tapwise, "torch": _with_torch_alone}
+_JOBS: dict[str, Callable[[str, Path], Any]] = {
+    "row": _row,
+    "save": _save,
+    "tapwise": _with_tapwise,
+    "quick": partial(_with_tapwise, quick=True),
+    "torch": _with_torch_alone,
+}
 
 
 def _in_new_processes(name: str, *jobs: str) -> list[Any]:
@@ -98,11 +106,13 @@ def _print_table(names: list[str]) -> None:
 
 
 def _print_comparison(name: str) -> None:
-    _, theirs, ours = _in_new_processes(name, "save", "torch", "tapwise")
-    print(f"| {name} | Tapwise | `torch.onnx.export` | Ratio |\n|---|---|---|---|")
+    _, theirs, *ours = _in_new_processes(name, "save", "torch", "tapwise", "quick")
+    print(f"| {name} | `torch.onnx.export` | Tapwise | With `--quick` |\n|---|---|---|---|")
     for key, figure in theirs.items():
-        print(f"| {key} | {ours[key]:.1f} | {figure:.1f} | {ours[key] / figure:.1f}× |")
-    print("".join(f"\n{seconds:5.1f} s  {stage}" for stage, seconds in ours["stages"].items()))
+        cells = " | ".join(f"{run[key]:.1f} ({run[key] / figure:.1f}×)" for run in ours)
+        print(f"| {key} | {figure:.1f} | {cells} |")
+    for run in ours:
+        print("".join(f"\n{seconds:5.1f} s  {stage}" for stage, seconds in run["stages"].items()))
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ def export(
     formats: Sequence[str] = ("onnx", "stablehlo"),
     engine: str = "xla",
     widen: bool = False,
+    quick: bool = False,
     force: bool = False,
     tolerance: float | None = None,
     shortcuts: bool = True,
@@ -52,6 +53,8 @@ def export(
         formats: the files to write for other runtimes. One that cannot be written is an error.
         engine: for an ONNX file, `"onnxruntime"` makes a bundle that ONNX Runtime runs in XLA's place.
         widen: for an ONNX file, turn float16 and bfloat16 into float32.
+        quick: for inference: leave out StableHLO, the gradient check and training mode. The same call
+            without it completes the bundle later.
         force: replace a bundle that is already at `path`.
         tolerance: the error to accept in place of each dtype's own. The manifest records it.
         shortcuts: allow faster forms that round differently, if the model passes verification with them.
@@ -72,6 +75,7 @@ def export(
         formats=[formats] if isinstance(formats, str) else formats,
         engine=engine,
         widen=widen,
+        quick=quick,
         force=force,
         tolerance=tolerance,
         fast_math=shortcuts,

@@ -1,5 +1,6 @@
 """Export, stage by stage: open the source, capture it, write each format and verify it, publish."""
 
+import logging
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -15,13 +16,14 @@ from tapwise_export.errors import ExportError, summary
 from tapwise_export.format import storage
 from tapwise_export.format.manifest import GRAPH, ONNX, TRAIN_GRAPH, StableHloFile, Status
 from tapwise_export.format.storage import Arrays
+from tapwise_export.format.stored_bundle import StoredBundle
 from tapwise_export.media.processing import Processing, Suggested
 from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.sources.axes import apply_limits
 from tapwise_export.sources.onnx.engine import OnnxRuntimeModel
 from tapwise_export.sources.options import FORMATS, Options
 from tapwise_export.sources.registry import open_source
-from tapwise_export.verify import gradient_check, onnx_check, rows, training_check
+from tapwise_export.verify import completion, gradient_check, onnx_check, rows, training_check
 from tapwise_export.verify.source import Capture, Source
 from tapwise_export.verify.verifier import Verifier
 from tapwise_export.writers import bundle, stablehlo
@@ -30,6 +32,7 @@ from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.ir.signature import check_names
 
 _NOT_ASKED = Status("absent", "not among the formats asked for")
+_ONNX_STAGE = "Writing and checking the ONNX file"
 
 
 @collecting_rarely()
@@ -38,15 +41,18 @@ def export(model: Any, path: Path, options: Options) -> Bundle:
     check_names("format", options.formats, FORMATS, complete=False)
     if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
         raise InputError(f"tolerance must be a number from 0 up, got {options.tolerance}")
-    storage.check_destination(path, options.force)
+    unfinished = None if options.quick or options.force else completion.unfinished_at(path)
+    replaces = options.force or unfinished is not None
+    storage.check_destination(path, replaces)
     source = open_source(model, options)
     new_parents = [parent for parent in path.resolve().parents if not parent.exists()]
     try:
-        with storage.atomic_folder(path, options.force) as folder:
+        with storage.atomic_folder(path, replaces) as folder:
             if isinstance(source, OnnxRuntimeModel):
+                storage.check_destination(path, options.force)
                 source.write(folder, options)
             else:
-                _write(source, folder, options)
+                _write(source, folder, options, unfinished)
     except (OSError, SafetensorError) as error:
         raise ExportError(f"{path} could not be written: {summary(error)}") from error
     finally:
@@ -56,44 +62,61 @@ def export(model: Any, path: Path, options: Options) -> Bundle:
     return Bundle(path)
 
 
-def _write(source: Source, folder: Path, options: Options) -> None:
+def _write(source: Source, folder: Path, options: Options, unfinished: StoredBundle | None) -> None:
+    """The stages that fail soonest come first."""
+
     def stage(name: str) -> None:
         give_back()  # each stage's runtime has an arena of its own, so freed memory would add up
         options.progress(name)
 
     stage("Capturing the model")
     capture = apply_limits(source.capture(), options.limits, source.sample)
+    for remark in capture.remarks:
+        logging.getLogger(__name__).warning("%s.", remark[0].upper() + remark[1:])
     processing = source.processing or options.processing
+    if unfinished is not None:
+        completion.check_same_model(unfinished, capture)
+        processing = processing if options.processing else unfinished.manifest.processing or processing
     if processing is not None and not isinstance(processing, Suggested):
         # Before the long part. The guards are not yet widened, so its own sizes must wait.
         early = Processing.from_json(processing)
         early = early.without_sizes()
         ProcessingSpec.of(early, capture.graph, capture.traced)
+    verifier = Verifier(source, capture, options.tolerance)
+    onnx_model: onnx_check.Converted | None = None
+    if "onnx" in options.formats:
+        stage(_ONNX_STAGE)
+        onnx_model = onnx_check.convert(verifier)
 
     stage("Comparing XLA with the source")
-    verifier = Verifier(source, capture, options.tolerance)
-    graph, xla = verifier.graph(options.fast_math)
+    graph, xla = verifier.graph(options.fast_math, options.quick)
     processing = bundle.complete_processing(processing, graph, verifier.sample.sizes)
     batching = rows.check(graph, source.sample, verifier.sample.sizes, source.run)
     graph = replace(graph, separate_rows=batching.state == "verified")
     bundle.write_graph(folder, graph)
 
     statuses, initializers = {"xla": xla, "onnx": _NOT_ASKED}, dict[str, str]()
-    if "onnx" in options.formats:
-        stage("Writing and checking the ONNX file")
-        statuses["onnx"], initializers = onnx_check.write_and_check(verifier, folder / ONNX)
+    if onnx_model is not None:
+        stage(_ONNX_STAGE)
+        statuses["onnx"] = onnx_check.write_and_check(verifier, onnx_model, folder / ONNX)
+        initializers = onnx_model.initializers
+        del onnx_model
     modules, files, gradients = {"stablehlo": _NOT_ASKED}, list[StableHloFile](), Arrays()
-    if "stablehlo" in options.formats:
+    if "stablehlo" in options.formats and options.quick:
+        modules = {"stablehlo": completion.LEFT_OUT}
+    elif "stablehlo" in options.formats:
         stage("Writing and checking the StableHLO files")
         modules, files, gradients = _write_stablehlo(verifier, graph, folder)
 
-    stage("Capturing training mode")
-    capture, train_graph, training = _add_training(verifier, folder)
+    train_graph, training = None, completion.LEFT_OUT
+    if not options.quick:
+        stage("Capturing training mode")
+        capture, train_graph, training = _add_training(verifier, folder)
     manifest = bundle.new_manifest(
         graph,
         statuses | modules | {"training": training, rows.STATUS: batching},
         source.versions,
-        options.tolerance,
+        verifier.widest_tolerance,
         weights=capture.roles,
         onnx_initializers=initializers,
         stablehlo=files,
@@ -115,7 +138,9 @@ def _write_stablehlo(
     checks = verifier.check("the StableHLO", lambda p: forward.run_on_cpu(capture.weights | p.inputs), among)
     on_cpu, files = {"forward": Status("verified", checks=checks)}, forward.write(folder)
     gradients = Gradients.everything(graph, capture.roles)
-    backward = stablehlo.lower_backward(Program(graph, capture.roles, gradients), sizes)
+    backward = stablehlo.lower_backward(
+        Program(graph, capture.roles, gradients), sizes, forward.concrete_because
+    )
     if isinstance(backward, stablehlo.Modules):
         on_cpu["backward"], reference = gradient_check.check_backward(
             verifier, gradients, lambda a: backward.run_on_cpu(capture.weights | a)

@@ -54,6 +54,12 @@ def export(
         str, typer.Option(help="xla, or onnxruntime for an ONNX file whose shapes depend on its data.")
     ] = "xla",
     widen: Annotated[bool, typer.Option("--widen", help="Turn an ONNX file's float16 into float32.")] = False,
+    quick: Annotated[
+        bool,
+        typer.Option(
+            "--quick", help="For inference: no StableHLO or training. Export again without it to add them."
+        ),
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing bundle.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -80,6 +86,7 @@ def export(
             formats=[name.strip().lower() for name in formats.split(",") if name.strip()],
             engine=engine,
             widen=widen,
+            quick=quick,
             force=force,
             tolerance=tolerance,
             fast_math=shortcuts,

@@ -42,6 +42,7 @@ class Options:
     formats: Sequence[str] = FORMATS
     engine: str = XLA
     widen: bool = False
+    quick: bool = False
     force: bool = False
     tolerance: float | None = None
     fast_math: bool = True

@@ -1,9 +1,11 @@
 """Writes model.onnx, and compares ONNX Runtime's results with the source's."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -22,19 +24,40 @@ from tapwise_export.writers.onnx.shape_guards import add_guards
 _NAME = "ONNX Runtime"
 
 
-def write_and_check(verifier: Verifier, path: Path) -> tuple[Status, dict[str, str]]:
-    """Returns the file's status, and the weight that each initializer holds."""
-    try:
+class Converted(NamedTuple):
+    model: ir.Model | str
+    """Or why the bundle has none."""
+    initializers: dict[str, str]
+    """The weight that each initializer holds."""
+    is_original: bool = False
+
+
+def convert(verifier: Verifier) -> Converted:
+    """Apart from the check, so that an op with no ONNX form fails before anything is compiled."""
+    with _writing():
         given = verifier.source.to_onnx()
         if isinstance(given, str):
-            return Status("absent", given), {}
+            return Converted(given, {})
         if isinstance(given, Original):
-            save(given.model, path)
-            checks = verifier.check("the bundle's ONNX file", _form(Reference(path)), verifier.required)
-            return Status("verified", checks=checks), dict(given.stored_names)
-        model, initializers = writer.finish(given, verifier.capture.graph)
-        del given  # it keeps the converter's own program alive
-        return _write_guarded(model, verifier, path), initializers
+            return Converted(given.model, dict(given.stored_names), is_original=True)
+        return Converted(*writer.finish(given, verifier.capture.graph))
+
+
+def write_and_check(verifier: Verifier, converted: Converted, path: Path) -> Status:
+    if isinstance(model := converted.model, str):
+        return Status("absent", model)
+    with _writing():
+        if not converted.is_original:
+            return _write_guarded(model, verifier, path)
+        save(model, path)
+        checks = verifier.check("the bundle's ONNX file", _form(Reference(path)), verifier.required)
+        return Status("verified", checks=checks)
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
     except (VerificationError, OSError):
         raise
     except Exception as error:  # the converter, the checker and the runtime share no base class
@@ -49,20 +72,28 @@ def _form(session: Session | Reference) -> Form:
 
 
 def _write_guarded(model: ir.Model, verifier: Verifier, path: Path) -> Status:
-    matches, renamed = [], writer.renamed_outputs(verifier.capture.graph)
-    note = json.dumps(renamed) if renamed else None
-    if verifier.admitted:  # the file admits only the sizes at which it was verified itself
-        save(model, path, note)
-        with suppress(MissingKernel):
-            matches = verifier.matching(_NAME, _form(Session(path)), verifier.admitted)
-    add_guards(model, verifier.capture.graph, verifier.guards_admitting([probe for probe, _ in matches]))
-    save(model, path, note)
-    onnx.checker.check_model(path)
-    locate = partial(_locate, verifier, path)
+    renamed = writer.renamed_outputs(verifier.capture.graph)
+
+    def write(admitted: Sequence[Probe]) -> Form:
+        guarded = model.clone()  # which shares the weights
+        add_guards(guarded, verifier.capture.graph, verifier.guards_admitting(admitted))
+        save(guarded, path, json.dumps(renamed) if renamed else None)
+        onnx.checker.check_model(path)
+        return _form(Session(path))
+
     try:
-        checks = verifier.check(_NAME, _form(Session(path)), verifier.required, locate)
+        form = write(verifier.admitted)
     except MissingKernel as error:  # such as a float64 Conv
+        with suppress(MissingKernel):
+            write([])
         return Status("not run", f"{_NAME} cannot load it: {summary(error)}")
+    matches = verifier.matching(_NAME, form, verifier.admitted)
+    if len(matches) < len(
+        verifier.admitted
+    ):  # the file admits only the sizes at which it was verified itself
+        del form
+        form = write([probe for probe, _ in matches])
+    checks = verifier.check(_NAME, form, verifier.required, partial(_locate, verifier, path))
     return Status("verified", checks=checks + [check for _, check in matches])
 
 

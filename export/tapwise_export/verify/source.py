@@ -1,7 +1,7 @@
 """What export needs from a model, whichever framework it comes from."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -26,6 +26,8 @@ class Capture:
     """Those of the guards that export never widens, such as the user's own."""
     fixed_inputs: Arrays = field(default_factory=dict)
     """Inputs whose values decide a shape, and so became constants of the graph."""
+    remarks: Sequence[str] = ()
+    """How the bundle's behaviour differs from the source's, though its results do not."""
 
 
 class Source(Protocol):
@@ -55,6 +57,10 @@ class Source(Protocol):
     def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         """The outputs in training mode, and the buffers after that call."""
         return self.run(inputs), {}
+
+    def values(self, inputs: Arrays, nodes: Collection[str], training: bool) -> Arrays:
+        """The source's own values of these nodes. Only a graph with quantisers is asked for them."""
+        return {}
 
     def locate(self, inputs: Arrays, tolerance: float | None, platform: str | None, training: bool) -> str:
         """After a mismatch: a sentence on the first node that differs. Empty if the nodes cannot be run."""

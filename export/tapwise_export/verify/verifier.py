@@ -16,7 +16,9 @@ from tapwise_export.reference import probes
 from tapwise_export.reference.comparison import compare, describe
 from tapwise_export.reference.probes import Probe, Sizes
 from tapwise_export.runtime.loaded_model import LoadedModel
+from tapwise_export.verify import accepted_sizes, ties
 from tapwise_export.verify.source import Capture, Source
+from tapwise_export.verify.ties import Ties
 from tapwise_lowering import boundary
 from tapwise_lowering.interpreter import Result, interpret
 from tapwise_lowering.ir import guards, signature
@@ -63,15 +65,29 @@ class Verifier:
     """The sample first. Every form must match on all of these."""
     admitted: list[Probe] = field(default_factory=list, init=False)
     """Those outside capture's guards at which `graph` found the graph exact."""
+    ties: Ties = field(default=Ties(), init=False)
+    """What `graph` found, if the model is quantised."""
 
     def __post_init__(self) -> None:
-        graph, sample, traced = self.capture.graph, self.source.sample, self.capture.traced
+        graph, sample = self.capture.graph, self.source.sample
         sizes = signature.axis_sizes(graph.inputs, {name: array.shape for name, array in sample.items()})
         self.required = [Probe(sizes, sample, self.source.run(sample))]
         if any(map(probes.is_flat, sample.values())):
             self.required.append(self.probe(sizes))
-        if second := next(probes.other_sizes(graph, traced), None):
+        try:
+            self._add_other_sizes()
+        except ExportError as failure:
+            self.capture = accepted_sizes.narrow(self.capture, sizes, self.probe, failure)
+            self._add_other_sizes()
+
+    def _add_other_sizes(self) -> None:
+        if second := next(probes.other_sizes(self.capture.graph, self.capture.traced), None):
             self.required.append(self.probe(second))
+
+    @property
+    def widest_tolerance(self) -> float | None:
+        """What later checks of the bundle must accept, if not each dtype's own."""
+        return max(self.ties.tolerances.values(), default=self.tolerance)
 
     @property
     def sample(self) -> Probe:
@@ -85,25 +101,41 @@ class Verifier:
             raise ExportError(f"at {describe(sizes)}, {error}") from error
 
     def check(
-        self, name: str, form: Form, among: Sequence[Probe], locate: Callable[[Probe], str] | None = None
+        self,
+        name: str,
+        form: Form,
+        among: Sequence[Probe],
+        locate: Callable[[Probe], str] | None = None,
+        found: Ties | None = None,
     ) -> list[Check]:
         """`locate` says where a form that fails parts from the source. By default the graph is searched."""
         checks = []
         for probe in among:
             with cause_from(partial(locate or self._locate, probe)):
-                checks.append(compare(name, form(probe), probe.expected, probe.sizes, self.tolerance))
+                checks.append(self._compare(name, form(probe), probe, found or self.ties))
         return checks
+
+    def _compare(self, name: str, actual: Arrays, probe: Probe, found: Ties) -> Check:
+        checks = [
+            compare(name, actual, {output: y}, probe.sizes, found.tolerances.get(output, self.tolerance))
+            for output, y in probe.expected.items()
+        ]
+        return max(checks, key=lambda check: check.error / (check.tolerance or 1))
+
+    def _measure_ties(self, capture: Capture, among: Sequence[Probe], training: bool = False) -> Ties:
+        """A tolerance of the user's own stands."""
+        return ties.measure(self.source, capture, among, training) if self.tolerance is None else Ties()
 
     def _locate(self, probe: Probe, platform: str | None = None, training: bool = False) -> str:
         return self.source.locate(probe.inputs, self.tolerance, platform, training)
 
-    def excluded_probes(self) -> list[Probe]:
+    def excluded_probes(self, empty: bool = True) -> list[Probe]:
         """Probes at sizes that the guards refuse although the source runs there."""
         graph, traced, found = self.capture.graph, self.capture.traced, []
         tried = [probe.sizes for probe in self.required]
         for change in probes.excluded_sizes(graph, traced):
             sizes = {**traced, **change}
-            if guards.broken(self.capture.limits, sizes):
+            if guards.broken(self.capture.limits, sizes) or (0 in change.values() and not empty):
                 continue
             if sizes not in tried and guards.broken(graph.guards, sizes):
                 tried.append(sizes)
@@ -122,8 +154,7 @@ class Verifier:
         for probe in among:
             # Outside its guards a graph may fail in any way; the size just stays refused.
             with suppress(Exception):
-                check = compare(name, form(probe), probe.expected, probe.sizes, self.tolerance)
-                matches.append((probe, check))
+                matches.append((probe, self._compare(name, form(probe), probe, self.ties)))
         return matches
 
     def guards_admitting(self, verified: Sequence[Probe]) -> tuple[Expr, ...]:
@@ -134,12 +165,15 @@ class Verifier:
             widened = guards.admit(widened, probe.sizes, changed)
         return widened
 
-    def graph(self, fast_math: bool = True) -> tuple[Graph, Status]:
-        """Verify the graph under XLA. Returns it with its guards widened to the admitted probes."""
+    def graph(self, fast_math: bool = True, quick: bool = False) -> tuple[Graph, Status]:
+        """Verify the graph under XLA. Returns it with its guards widened to the admitted probes.
+
+        With `quick`, no compile is optimised, and an empty batch is not tried.
+        """
 
         def form(graph: Graph, pick: Pick, probe: Probe) -> Arrays:
             # The sample runs as a user's call will. At other sizes, only the graph is in question.
-            compiler = LocalCompiler() if probe is self.sample else LocalCompiler(True, pick)
+            compiler = LocalCompiler() if probe is self.sample and not quick else LocalCompiler(True, pick)
             runner = LoadedModel.of_graph(graph, self.capture.roles, self.capture.weights, compiler)
             return runner.call(probe.inputs, probe.sizes)
 
@@ -147,12 +181,14 @@ class Verifier:
         if fast_math:
             bold = self.matching("XLA", partial(form, graph, _boldest), self.required)
         checks = [check for _, check in bold]
+        self.ties = self._measure_ties(self.capture, self.required)
         if len(bold) < len(self.required):
             graph, locate = self.capture.graph, partial(self._locate, platform="cpu")
             checks = self.check("XLA", partial(form, graph, _plainest), self.required, locate)
-        matches = self.matching("XLA", partial(form, graph, _plainest), self.excluded_probes())
+        matches = self.matching("XLA", partial(form, graph, _plainest), self.excluded_probes(empty=not quick))
         self.admitted, checks = [probe for probe, _ in matches], checks + [check for _, check in matches]
-        status = Status("verified", _NO_FAST_MATH if fast_math and not graph.shortcuts else "", checks)
+        remarks = [_NO_FAST_MATH * (fast_math and not graph.shortcuts), self.ties.describe()]
+        status = Status("verified", "; ".join(filter(None, [*remarks, *self.capture.remarks])), checks)
         return replace(graph, guards=self.guards_admitting(self.admitted)), status
 
     def training(self, capture: Capture) -> Status:
@@ -173,4 +209,6 @@ class Verifier:
         )
         expected = outputs | {name: buffers[name] for name in graph.updates}
         probe, locate = Probe(capture.traced, inputs, expected), partial(self._locate, training=True)
-        return Status("verified", checks=self.check("the training graph", lambda _: actual, [probe], locate))
+        found = self._measure_ties(capture, [probe], training=True)
+        checks = self.check("the training graph", lambda _: actual, [probe], locate, found)
+        return Status("verified", found.describe(), checks)

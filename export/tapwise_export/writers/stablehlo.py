@@ -63,27 +63,27 @@ def lower(program: Program, sizes: Mapping[str, Any], platform: str, function: A
         return boundary.call(export, *program.signature.arguments(program.graph, sizes))
 
 
-def lower_all(program: Program, sample: Mapping[str, int]) -> Modules:
+def lower_all(program: Program, sample: Mapping[str, int], concrete_because: str = "") -> Modules:
     """Symbolic where that is exact, and otherwise at the sample's sizes, with the reason."""
 
     def at(sizes: Mapping[str, Any], reason: str = "") -> Modules:
         function = program.jit()  # shared, so that it is traced once
         return Modules(program, sizes, {p: lower(program, sizes, p, function) for p in PLATFORMS}, reason)
 
-    if not program.graph.axes:
-        return at(sample)
+    if concrete_because or not program.graph.axes:
+        return at(sample, concrete_because)
     try:
         return at(symbolic_sizes(program.graph, sample))
     except Exception as error:  # JAX reports a size that it cannot prove with errors of many types
         return at(sample, summary(error, lines=1))
 
 
-def lower_backward(program: Program, sample: Mapping[str, int]) -> Modules | str:
-    """The modules, or why the model has none."""
+def lower_backward(program: Program, sample: Mapping[str, int], concrete_because: str = "") -> Modules | str:
+    """The modules, or why the model has none. What kept the forward pass concrete is not tried again."""
     if not (program.gradients and program.gradients.of and program.gradients.wrt):
         return NO_GRADIENT
     try:
-        return lower_all(program, sample)
+        return lower_all(program, sample, concrete_because)
     except ValueError as error:
         if not is_not_differentiable(error):
             raise

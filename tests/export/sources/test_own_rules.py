@@ -112,7 +112,7 @@ def test_a_broken_plug_in_is_named(tmp_path, monkeypatch):
 def test_a_rule_that_fails_is_named(export):
     tapwise.register_rule(torch.ops.tapwise_tests.swish.default)(lambda x: x)
     with pytest.raises(tapwise.UnsupportedError, match=r"the rule .*test_own_rules.* fails: TypeError"):
-        export(Call(swish), noise(3))
+        export(Call(swish), noise(3), formats=["stablehlo"])
 
 
 def test_a_rule_replaces_only_itself():

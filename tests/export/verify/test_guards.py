@@ -1,6 +1,7 @@
 """Shape guards: what is refused, and what is admitted once it has been verified."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from tapwise import ExportError, GuardError, InputError
@@ -80,3 +81,27 @@ def test_axes_that_the_model_ties(export):
 def test_an_axis_that_the_model_fixes(export):
     with pytest.raises(ExportError, match=r"axis 1 of input 'x' cannot be dynamic.* 6"):
         export(Call(lambda x: x.reshape(2, 3)), noise(1, 6), dynamic={"x": {1: "width"}})
+
+
+def checking(accepts):
+    def function(x):
+        if not torch.compiler.is_exporting() and not accepts(*x.shape):
+            raise ValueError("wrong size")
+        return x + 1
+
+    return Call(function)
+
+
+def test_a_multiple_that_only_the_untraced_model_checks_is_found(export):
+    model = checking(lambda height, width: height % 16 == width % 16 == 0)
+    bundle = export(model, noise(64, 64), dynamic={"x": {0: "height", 1: "width"}}, formats=[], quick=True)
+    assert_matches(bundle.run({"x": noise(16, 48)})["output"], noise(16, 48) + 1)
+    with pytest.raises(GuardError, match="width % 16 == 0"):
+        bundle.run({"x": noise(16, 40)})
+
+
+def test_other_rejected_sizes_fail_before_any_compile_and_say_what_to_do(export):
+    model, stages = checking(lambda height, width: width <= 8), []
+    with pytest.raises(ExportError, match=r"(?s)width=9.*wrong size.*width:8:MIN\.\.MAX"):
+        export(model, noise(2, 8), dynamic={"x": {1: "width"}}, progress=stages.append)
+    assert stages == ["Capturing the model"]

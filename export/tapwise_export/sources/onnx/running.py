@@ -15,6 +15,7 @@ from tapwise_export.format.onnx import protos
 from tapwise_export.runtime.loaded_model import MAX_EXECUTABLES
 from tapwise_export.sources.onnx.importer import import_model
 from tapwise_export.sources.onnx.rewriting import innermost
+from tapwise_export.sources.onnx.statics import refuse_data_dependent
 from tapwise_lowering import boundary
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.dtypes import FLOAT32
@@ -22,6 +23,7 @@ from tapwise_lowering.ir.graph import TensorSpec
 from tapwise_lowering.ir.signature import check_names
 from tapwise_lowering.lower import Signature, lower
 from tapwise_lowering.options import Options, platform_of
+from tapwise_lowering.rules.onnx.vision import NMS
 
 Fixed = tuple[tuple[str, str, tuple[int, ...], bytes], ...]
 """The inputs that decide shapes, as a key."""
@@ -37,6 +39,7 @@ class Running:
                 if code := innermost(value.type).tensor_type.elem_type:
                     protos.dtype_of(code, f"{kind} {value.name!r}")
         self._imported, self._device = import_model(model), device
+        refuse_data_dependent(self._imported.nodes, NMS)  # a bundle pads its result, but a backend may not
         self.inputs, self.outputs = list(self._declared), [value.name for value in model.graph.output]
         self._weights = boundary.device_put(self._imported.weights, device)
         self._prepared: Prepared = WeakValueDictionary()

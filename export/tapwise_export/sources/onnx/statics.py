@@ -12,7 +12,6 @@ from tapwise_lowering.ir.graph import Block, Node, Ref, every_node
 from tapwise_lowering.rules.onnx.registry import DEPENDS_ON_DATA, OPS
 
 ADVICE = 'ONNX Runtime can serve this model: export it with --engine onnxruntime (engine="onnxruntime").'
-_ALWAYS = ("onnx.NonMaxSuppression", "onnx.Unique")
 _UNLESS_CONSTANT = ("onnx.NonZero", "onnx.Compress")
 
 
@@ -23,9 +22,9 @@ def refusal(node: Node, cause: str = "") -> UnsupportedError:
     )
 
 
-def refuse_data_dependent(nodes: Sequence[Node]) -> None:
+def refuse_data_dependent(nodes: Sequence[Node], op: str = "onnx.Unique") -> None:
     for node in every_node(nodes):
-        if node.op in _ALWAYS:
+        if node.op == op:
             raise refusal(node)
 
 

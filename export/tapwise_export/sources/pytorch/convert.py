@@ -19,7 +19,7 @@ from tapwise_export.sources.pytorch.tensors import numpy_dtype, to_numpy
 from tapwise_export.verify.source import Capture
 from tapwise_lowering.interpreter import check_supported
 from tapwise_lowering.ir import guards
-from tapwise_lowering.ir.expressions import Expr, axes_in
+from tapwise_lowering.ir.expressions import Expr, axes_in, evaluate
 from tapwise_lowering.ir.graph import Graph, Ref, TensorSpec
 
 aten = torch.ops.aten
@@ -44,13 +44,16 @@ def convert(
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     fakes = [placeholders[str(name)].meta["val"] for name in signature.user_inputs]
     names = _size_names(inputs, fakes)
+    conditions = guards.simplified(g for g in _guards(program, live, inputs, fakes, names) if axes_in(g))
+    for size, bound in fx_nodes.row_bounds(calls).items():
+        names[size] = size_text.parse(bound, names)
     graph = Graph(
         inputs=tuple(inputs),
         outputs=tuple(
             TensorSpec(name, numpy_dtype(node.meta["val"].dtype), _shape(node.meta["val"], names))
             for name, node in zip(flat.seen.output_names, user_outputs, strict=True)
         ),
-        guards=guards.simplified(g for g in _guards(program, live, inputs, fakes, names) if axes_in(g)),
+        guards=conditions,
         input_values=tuple(map(str, signature.user_inputs)),
         weights={
             spec.arg.name: canonical[spec.target]
@@ -113,7 +116,8 @@ def _size_names(inputs: Sequence[TensorSpec], fakes: Sequence[torch.Tensor]) -> 
 
 
 def _shape(fake: torch.Tensor, names: Mapping[str, Expr]) -> tuple[Expr, ...]:
-    return tuple(size_text.parse(str(size), names) for size in fake.shape)
+    sizes = (size_text.parse(str(size), names) for size in fake.shape)
+    return tuple(size if axes_in(size) else evaluate(size, {}) for size in sizes)
 
 
 def _guards(

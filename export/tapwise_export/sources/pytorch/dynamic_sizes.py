@@ -12,10 +12,22 @@ from tapwise_export.compat import torch as compat
 from tapwise_export.sources.pytorch import recurrent
 from tapwise_lowering.rules.aten.resize_and_pad import TAP_OPS
 
+_FAKE_QUANTIZERS = (
+    "fake_quantize_per_channel_affine_cachemask",
+    "fake_quantize_per_tensor_affine_cachemask",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+)
+
 
 @cache
-def register_backward_shapes() -> None:
-    """Most upsample backward ops have a shape function in C++ only, which takes no symbolic size."""
+def register_shapes() -> None:
+    """Most upsample backward ops have a shape function that takes no symbolic size, and quantisers none."""
+
+    def with_mask(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+    for name in _FAKE_QUANTIZERS:
+        compat.add_shape_function(getattr(torch.ops.aten, name).default, with_mask)
 
     def shape_only(grad: torch.Tensor, output_size: Any, input_size: Any, *_: Any, **__: Any) -> torch.Tensor:
         return grad.new_empty(input_size)

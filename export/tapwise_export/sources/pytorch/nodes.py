@@ -18,6 +18,7 @@ from tapwise_lowering.interpreter import listing
 from tapwise_lowering.ir.dtypes import DType, node_dtype_named
 from tapwise_lowering.ir.graph import Block, Node, Ref
 from tapwise_lowering.ir.sizes import SIZE_OPS
+from tapwise_lowering.rules.aten.vision import NMS
 
 _PLACEMENT = {"device", "layout", "memory_format", "pin_memory", "non_blocking", "generator"}
 """Arguments that say where a tensor lives or comes from, and not what it holds."""
@@ -79,17 +80,32 @@ def _by_name(node: fx.Node) -> dict[str, Any]:
     return named | dict(zip(named, node.args, strict=False))
 
 
+def _data_dependent_sizes(node: fx.Node) -> set[Any]:
+    tensors = [x for x in compat.pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+    sizes = (size for x in tensors for size in x.shape if not isinstance(size, int))
+    return {symbol for size in sizes for symbol in compat.free_unbacked_symbols(size)}
+
+
+def row_bounds(nodes: Sequence[fx.Node]) -> dict[str, str]:
+    """Each size that counts the boxes that nms kept, or the first few of them → the most that it can be."""
+    bounds: dict[str, str] = {}
+    for node in nodes:
+        if str(node.target) == NMS:
+            bounds[str(node.meta["val"].shape[0])] = str(_by_name(node)["scores"].meta["val"].shape[0])
+        elif node.target is torch.ops.aten.slice.Tensor:
+            x, axis, start, end, step = _by_name(node).values()
+            whole, part = (str(each.meta["val"].shape[axis]) for each in (x, node))
+            if whole in bounds and part.isidentifier() and not start and step == 1 and isinstance(end, int):
+                bounds.setdefault(part, f"min({whole}, {end})")
+    return bounds
+
+
 def refuse_data_dependent_shapes(nodes: Sequence[fx.Node]) -> None:
     """Names the nodes at which such a shape begins."""
+    bounded = row_bounds(nodes)
 
     def depends(node: fx.Node) -> bool:
-        tensors = [x for x in compat.pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
-        return any(
-            compat.free_unbacked_symbols(size)
-            for x in tensors
-            for size in x.shape
-            if not isinstance(size, int)
-        )
+        return any(str(size) not in bounded for size in _data_dependent_sizes(node))
 
     if first := [n for n in with_inner(nodes) if depends(n) and not any(map(depends, n.all_input_nodes))]:
         raise UnsupportedError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript import opset18
+from onnxscript import opset18, opset19
 
 op: Any = opset18
 
@@ -127,10 +127,99 @@ def _pdist(*args: Any) -> Any:
     return _lengths(op.Sub(first, second), order)
 
 
+def _fake_quantize(x: Any, scale: Any, zero: Any, axis: int | None, low: int, high: int) -> Any:
+    """A QuantizeLinear and DequantizeLinear pair, which runtimes turn into integer kernels, if one fits."""
+    scale, zero = (
+        v if isinstance(v, ir.Value) else op.Constant(value=ir.tensor(np.array(v))) for v in (scale, zero)
+    )
+    has_whole_zero = zero.dtype is None or zero.dtype.is_integer()
+    scale, zero = (op.Cast(v, to=ir.DataType.FLOAT) for v in (scale, zero))
+    if axis is None:
+        scale, zero = step, offset = [op.Reshape(v, _ints()) for v in (scale, zero)]
+    else:
+        shape = _ints(-1, *[1] * (len(x.shape) - 1 - axis % len(x.shape)))
+        step, offset = op.Reshape(scale, shape), op.Reshape(zero, shape)
+    y = x if x.dtype == ir.DataType.FLOAT else op.Cast(x, to=ir.DataType.FLOAT)
+    limits = np.iinfo(np.int8 if low < 0 else np.uint8)
+    if (low, high) != (limits.min, limits.max) or not has_whole_zero:
+        y = op.Max(y, op.Mul(op.Sub(float(low), offset), step))
+        y = op.Min(y, op.Mul(op.Sub(float(high), offset), step))
+    if has_whole_zero and limits.min <= low and high <= limits.max:
+        zero = op.Cast(zero, to=ir.DataType.from_numpy(limits.dtype))
+        y = op.DequantizeLinear(op.QuantizeLinear(y, scale, zero, axis=axis), scale, zero, axis=axis)
+    elif has_whole_zero:
+        y = op.Mul(op.Round(op.Div(y, step)), step)
+    else:
+        y = op.Mul(op.Sub(op.Round(op.Add(op.Div(y, step), offset)), offset), step)
+    return y if x.dtype == ir.DataType.FLOAT else op.Cast(y, to=x.dtype)
+
+
+def _fake_quantize_per_tensor(*args: Any) -> Any:
+    x, scale, zero, low, high = args
+    return _fake_quantize(x, scale, zero, None, low, high)
+
+
+def _fake_quantize_per_channel(*args: Any) -> Any:
+    return _fake_quantize(*args)
+
+
+def _roi_align(*args: Any) -> Any:
+    x, rois, scale, height, width, samples, aligned = args
+    return op.RoiAlign(
+        x,
+        op.Gather(rois, _ints(1, 2, 3, 4), axis=1),
+        op.Cast(op.Gather(rois, op.Squeeze(_ints(0)), axis=1), to=ir.DataType.INT64),
+        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        output_height=height,
+        output_width=width,
+        sampling_ratio=max(samples, 0),
+        spatial_scale=float(scale),
+    )
+
+
+def _roi_pool(*args: Any) -> tuple[Any, Any]:
+    x, rois, scale, *bins = args
+    y = op.MaxRoiPool(x, rois, pooled_shape=bins, spatial_scale=float(scale))
+    return y, op.Cast(y, to=ir.DataType.INT32)  # the second serves only torchvision's own backward pass
+
+
+def _deform_conv2d(*args: Any) -> Any:
+    x, weight, offset, mask, bias, *geometry, groups, offset_groups, has_mask = args
+    newer: Any = opset19
+    return newer.DeformConv(
+        x,
+        weight,
+        offset,
+        bias,
+        mask if has_mask else None,
+        strides=geometry[:2],
+        pads=geometry[2:4] * 2,
+        dilations=geometry[4:],
+        group=groups,
+        offset_group=offset_groups,
+    )
+
+
+def _nms(*args: Any) -> Any:
+    boxes, scores, threshold = args
+    boxes, scores = (op.Cast(x, to=ir.DataType.FLOAT) for x in (boxes, scores))
+    kept = op.NonMaxSuppression(
+        op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1]), op.Shape(scores), float(threshold)
+    )
+    return op.Gather(kept, op.Squeeze(_ints(2)), axis=1)
+
+
 TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "tapwise.recurrent.default": _recurrent,
+    "torchvision.deform_conv2d.default": _deform_conv2d,
+    "torchvision.nms.default": _nms,
+    "torchvision.roi_align.default": _roi_align,
+    "torchvision.roi_pool.default": _roi_pool,
     "aten._cdist_forward.default": _cdist,
     "aten._pdist_forward.default": _pdist,
+    "aten.fake_quantize_per_channel_affine.default": _fake_quantize_per_channel,
+    "aten.fake_quantize_per_tensor_affine.default": _fake_quantize_per_tensor,
+    "aten.fake_quantize_per_tensor_affine.tensor_qparams": _fake_quantize_per_tensor,
     "aten.conv3d.default": _conv3d,
     "aten.embedding_bag.default": _embedding_bag,
     "aten.embedding_bag.padding_idx": _embedding_bag,

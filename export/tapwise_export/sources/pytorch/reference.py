@@ -1,6 +1,8 @@
 """Eager PyTorch as the reference for verification."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,15 +29,71 @@ def _sound_interpolate(input: torch.Tensor, **options: Any) -> torch.Tensor:
     return F.interpolate(input.mT.contiguous(), **options).mT
 
 
-def _call(flat: Flat, inputs: Sequence[torch.Tensor], weights: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
-    """The outputs and buffers after one call, which changes neither the model nor the random state."""
-    buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
+def _float32_scale(quantize: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """PyTorch takes no other, and a float64 copy of a model has widened it."""
+
+    def call(*args: Any, **options: Any) -> torch.Tensor:
+        wide = [isinstance(x, torch.Tensor) and x.dtype == torch.float64 for x in args]
+        return quantize(*(x.float() if at and wide[at] else x for at, x in enumerate(args)), **options)
+
+    return call
+
+
+_QUANTIZERS = (torch.fake_quantize_per_tensor_affine, torch.fake_quantize_per_channel_affine)
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    F.interpolate: _sound_interpolate,
+    **{each: _float32_scale(each) for each in _QUANTIZERS},
+}
+
+
+def _within_the_batch(op: Any, x: torch.Tensor, rois: torch.Tensor, *settings: Any) -> Any:
+    if not (rois.isfinite().all() and ((rois[:, 0] > -1) & (rois[:, 0] < len(x))).all()):
+        raise ValueError(
+            f"{op} needs finite boxes, each in one of the batch's {len(x)} pictures. If the sample is noise, "
+            "give a real one with --sample."
+        )
+    return op(x, rois, *settings)
+
+
+def _with_finite_offsets(
+    op: Any, x: torch.Tensor, weight: torch.Tensor, offset: torch.Tensor, *rest: Any
+) -> Any:
+    is_lost = offset.isnan()
+    return op(x, weight, offset.masked_fill(is_lost, 0), *rest).masked_fill(is_lost.any(1, True), torch.nan)
+
+
+_UNCHECKED: dict[str, Callable[..., Any]] = {
+    "roi_align": _within_the_batch,
+    "roi_pool": _within_the_batch,
+    "deform_conv2d": _with_finite_offsets,
+}
+"""torchvision's ops that read outside their input, and so end the process, at inputs that export tries."""
+
+
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    loaded = {getattr(torch.ops.torchvision, name, None): guard for name, guard in _UNCHECKED.items()}
+    table = _REWRITES | {op: partial(guard, op) for op, guard in loaded.items() if op is not None}
     try:
-        with torch.random.fork_rng(devices=[]), Rewriting({F.interpolate: _sound_interpolate}):
-            state = {**buffers, **weights}
-            outputs = torch.func.functional_call(flat, state, tuple(inputs))
+        with torch.random.fork_rng(devices=[]), Rewriting(table):
+            yield
     except Exception as error:
         raise ExportError(f"the model fails in PyTorch: {summary(error)}") from error
+
+
+def call_in_place(flat: Flat, inputs: Sequence[torch.Tensor]) -> Arrays:
+    """As a user calls it: whatever it writes to itself or to its inputs stays."""
+    with torch.no_grad(), _eagerly():
+        outputs = flat(*inputs)
+    return {name: to_numpy(y).copy() for name, y in zip(flat.seen.output_names, outputs, strict=True)}
+
+
+def _call(flat: Flat, inputs: Sequence[torch.Tensor], weights: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
+    """The outputs and buffers after one call, which changes neither the buffers nor the random state."""
+    buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
+    with _eagerly():
+        state = {**buffers, **weights}
+        outputs = torch.func.functional_call(flat, state, tuple(inputs))
     return dict(zip(flat.seen.output_names, outputs, strict=True)), {name: state[name] for name in buffers}
 
 
@@ -43,7 +101,7 @@ def run(flat: Flat, inputs: Arrays) -> tuple[Arrays, Arrays]:
     with torch.no_grad():
         outputs, buffers = _call(flat, [to_torch(array) for array in inputs.values()], {})
     return (
-        {name: to_numpy(output) for name, output in outputs.items()},
+        {name: to_numpy(output).copy() for name, output in outputs.items()},  # it may be the model's own
         {name.removeprefix(PREFIX): to_numpy(buffer) for name, buffer in buffers.items()},
     )
 
@@ -63,7 +121,8 @@ def gradients(flat: Flat, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> 
             found = torch.autograd.grad(
                 [outputs[name] for name in reached],
                 varied,
-                [to_torch(grads[name]) for name in reached],
+                # An output that the graph pads has fewer rows here.
+                [to_torch(grads[name])[tuple(map(slice, outputs[name].shape))] for name in reached],
                 materialize_grads=True,
             )
         except RuntimeError as error:

@@ -1,8 +1,9 @@
 """A PyTorch module or exported program as a `Source`."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,15 @@ from tapwise_export.errors import ExportError
 from tapwise_export.format.storage import Arrays
 from tapwise_export.reference import probes
 from tapwise_export.reference.steps import Step
+from tapwise_export.sources import detections
 from tapwise_export.sources.axes import Dynamic, input_specs, sizes_in, with_dynamic_batch
 from tapwise_export.sources.options import as_arguments
-from tapwise_export.sources.pytorch import nodes, reference, stepping, to_onnx, tracing
+from tapwise_export.sources.pytorch import fake_quantizers, nodes, reference, stepping, to_onnx, tracing
 from tapwise_export.sources.pytorch.convert import convert, stored_tensors
 from tapwise_export.sources.pytorch.flat import Call, Flat
-from tapwise_export.sources.pytorch.tensors import copy_module
+from tapwise_export.sources.pytorch.snapshot import Snapshot
+from tapwise_export.sources.pytorch.state import Calls
+from tapwise_export.sources.pytorch.tensors import copy_module, to_torch
 from tapwise_export.verify import divergence
 from tapwise_export.verify.source import Capture, Differentiable, nudge_in_float64
 from tapwise_export.writers.onnx.draft import Draft, refuse_complex
@@ -32,18 +36,52 @@ class TorchSource(Differentiable):
     def __init__(
         self, model: torch.nn.Module, call: Call, dynamic: Dynamic, *, has_modes: bool = True
     ) -> None:
-        if any(tensor.device.type != "cpu" for tensor in (*model.parameters(), *model.buffers())):
+        tensors = (*model.parameters(), *model.buffers())
+        if any(tensor.device.type != "cpu" for tensor in tensors):
             model = copy_module(model).cpu()  # the reference is PyTorch on the CPU
         self._flat, self._has_modes = Flat(model, call), has_modes
         self.sample, self.versions = call.sample, {"torch": str(torch.__version__)}
         self._specs = input_specs(self.sample, dynamic)
+        self._decomposed: dict[bool, ExportedProgram] = {}
+        self._pads = False
+        """Whether its outputs are padded, after non-maximum suppression. Capture finds out."""
+        self._writes = False
+        """Whether a call in eval mode writes to the model."""
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            self._warm_up()
 
     def capture(self) -> Capture:
         return self._inference[1]
 
     @cached_property
     def _inference(self) -> tuple[ExportedProgram, Capture]:
-        self.run(self.sample)  # a sample that does not fit gets PyTorch's own plain message
+        with self._mode(training=False):  # a sample that does not fit gets PyTorch's own plain message
+            self._writes, changes_weights, remarks = Calls(self._flat).examine(self.sample)
+        if changes_weights:  # once and for all, as by a mask: the bundle holds what a call leaves
+            self._warm_up()
+        try:
+            program, capture = self._capture_inference()
+        except TapwiseError as failure:
+            if not self._writes:
+                raise
+            try:
+                self._warm_up()  # what fills its cache cannot be traced, but the full cache is a constant
+            except ExportError:
+                raise failure from None
+            program, capture = self._capture_inference()
+        if self._writes and (sizes := next(probes.other_sizes(capture.graph, capture.traced), None)):
+            with self._mode(training=False):
+                Calls(self._flat).check_after(self.sample, probes.inputs_at(self._specs, self.sample, sizes))
+        self._pads = bool(detections.describe(capture.graph))
+        return program, replace(capture, remarks=[*remarks, *detections.describe(capture.graph)])
+
+    def _warm_up(self) -> None:
+        """Goes on with a copy of the model that has been called once."""
+        self._flat = Flat(copy_module(self._flat.model), self._flat.call)
+        with _in_mode(self._flat.model, False if self._has_modes else None):
+            reference.call_in_place(self._flat, [to_torch(array) for array in self.sample.values()])
+
+    def _capture_inference(self) -> tuple[ExportedProgram, Capture]:
         with self._mode(training=False):
             program, capture = self._capture(self._specs)
         if capture.graph.random:
@@ -61,6 +99,13 @@ class TorchSource(Differentiable):
     def _training(self) -> tuple[ExportedProgram, Capture]:
         if not self._has_modes:
             raise ExportError("an exported program holds one mode only; export the module to train it")
+        program, capture = self._capture_training()
+        with self._mode(training=True):
+            inputs = probes.inputs_at(capture.graph.inputs, self.sample, capture.traced)
+            Calls(self._flat, training=True).examine(inputs)
+        return program, capture
+
+    def _capture_training(self) -> tuple[ExportedProgram, Capture]:
         with self._mode(training=True):
             if (batched := with_dynamic_batch(self._specs)) != self._specs:
                 with suppress(TapwiseError):  # the model fixes its batch size
@@ -80,20 +125,27 @@ class TorchSource(Differentiable):
             and program.graph_module.code == unless_like[0].graph_module.code
         ):
             return unless_like
-        return program, convert(tracing.decompose(program), self._flat, specs, traced)
+        capture = convert(tracing.decompose(program), self._flat, specs, traced)
+        return program, replace(
+            capture, graph=detections.with_padding(capture.graph, capture.weights, inputs)
+        )
 
     def to_onnx(self) -> Draft:
         program, capture = self._inference
         refuse_complex(capture.graph)
-        return to_onnx.draft(program, stored_tensors(program, self._flat.model)[2])
+        draft = to_onnx.draft(program, stored_tensors(program, self._flat.model)[2])
+        detections.pad_in_onnx(capture.graph, draft.model)
+        return draft
 
     def run(self, inputs: Arrays) -> Arrays:
         with self._mode(training=False):
-            return reference.run(self._flat, inputs)[0]
+            outputs = reference.run(self._flat, inputs)[0]
+        return detections.pad(self.capture().graph, inputs, outputs) if self._pads else outputs
 
     def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         with self._mode(training=True):
-            return reference.run(self._flat, inputs)
+            outputs, buffers = reference.run(self._flat, inputs)
+        return detections.pad(self.capture_training().graph, inputs, outputs), buffers
 
     def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
         with self._mode(training=False):
@@ -104,8 +156,17 @@ class TorchSource(Differentiable):
         return divergence.in_graph(capture, inputs, self.steps(inputs, training), tolerance, platform)
 
     def steps(self, inputs: Arrays, training: bool = False) -> Iterator[Step]:
-        # Decomposed again, which gives the same names, since only a failure needs it.
-        return stepping.steps(tracing.decompose((self._training if training else self._inference)[0]), inputs)
+        # Decomposed again, which gives the same names, since few models need it.
+        if training not in self._decomposed:
+            self._decomposed[training] = tracing.decompose(
+                (self._training if training else self._inference)[0]
+            )
+        return stepping.steps(self._decomposed[training], inputs)
+
+    def values(self, inputs: Arrays, nodes: Collection[str], training: bool) -> Arrays:
+        return {
+            step.node.name: step.value for step in self.steps(inputs, training) if step.node.name in nodes
+        }
 
     def own_gradients(self) -> list[str]:
         with self._mode(training=False):
@@ -118,20 +179,35 @@ class TorchSource(Differentiable):
             parameter.data += torch.as_tensor(nudges.get(name, 0))
         call = copy.copy(self._flat.call)
         call.sample = nudge_in_float64(self.sample, nudges)
-        return TorchSource(model, call, {}, has_modes=self._has_modes)
+        fake_quantizers.unfuse(model)
+        wide = TorchSource(model, call, {}, has_modes=self._has_modes)
+        wide._pads = self._pads
+        return wide
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
+        """Whatever is done to the model inside is undone."""
         model = self._flat.model
-        before = {module: module.training for module in model.modules()}
+        before = Snapshot(model, parameters=training or self._writes)
+        # A model handed over in training mode keeps the parts that its owner froze.
+        keeps_mode = not self._has_modes or (training and model.training)
         try:
-            # A model handed over in training mode keeps the parts that its owner froze.
-            if self._has_modes and not (training and model.training):
-                model.train(training)
-            yield
+            with _in_mode(model, None if keeps_mode else training):
+                yield
         finally:
-            for module, was_training in before.items():
-                module.training = was_training
+            before.restore()
+
+
+@contextmanager
+def _in_mode(model: torch.nn.Module, training: bool | None) -> Iterator[None]:
+    before = {module: module.training for module in model.modules()}
+    try:
+        if training is not None:
+            model.train(training)
+        yield
+    finally:
+        for module, was_training in before.items():
+            module.training = was_training
 
 
 def from_model(

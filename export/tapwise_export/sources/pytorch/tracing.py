@@ -17,7 +17,8 @@ from tapwise_export.compat import torch as compat
 from tapwise_export.errors import ExportError, summary
 from tapwise_export.format.storage import Arrays
 from tapwise_export.sources.errors import as_export_error
-from tapwise_export.sources.pytorch.dynamic_sizes import register_backward_shapes
+from tapwise_export.sources.pytorch import fake_quantizers
+from tapwise_export.sources.pytorch.dynamic_sizes import register_shapes
 from tapwise_export.sources.pytorch.flat import Flat
 from tapwise_export.sources.pytorch.memory_layout import remove_layout
 from tapwise_export.sources.pytorch.nodes import graph_modules
@@ -52,10 +53,10 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
         {axis: Dim.DYNAMIC for axis, size in enumerate(s.shape) if isinstance(size, str)} for s in specs
     ]
     tensors = tuple(map(to_torch, inputs.values()))
-    register_backward_shapes()
+    register_shapes()
     try:
         # With gradients off, a model's own `torch.no_grad()` would leave no trace.
-        with tracing(), torch.enable_grad():
+        with tracing(), torch.enable_grad(), fake_quantizers.traceable(flat):
             program = torch.export.export(flat, tensors, dynamic_shapes=(tuple(dynamic),), strict=False)
         _detach_without_grad(program.graph_module)
         return program

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tapwise_export.writers.onnx.builder import INT64, Builder, Tensor
-from tapwise_lowering.ir.expressions import Expr, evaluate, render
+from tapwise_lowering.ir.expressions import Expr, axes_in, evaluate, render
 from tapwise_lowering.ir.graph import Graph
 
 
@@ -37,16 +37,28 @@ def _operations(b: Builder) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _sizes(b: Builder, graph: Graph, model: ir.Model) -> dict[str, Tensor]:
+    sizes: dict[str, Tensor] = {}
+    # An old file lists its weights among its inputs.
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    for spec, value in zip(graph.inputs, inputs, strict=True):
+        for axis, name in enumerate(spec.shape):
+            if isinstance(name, str) and name not in sizes:
+                sizes[name] = b.size(b.wrap(value), axis)
+    return sizes
+
+
+def in_onnx(b: Builder, size: Expr, graph: Graph, model: ir.Model) -> Any:
+    """A size that follows from the inputs' shapes: a number, or a value of the model."""
+    return evaluate(size, _sizes(b, graph, model) if axes_in(size) else {}, _operations(b))
+
+
 def add_guards(model: ir.Model, graph: Graph, guards: Sequence[Expr]) -> None:
     """ONNX has no assertion, so a broken guard is a Gather out of range, in a node named after it."""
     if not guards:
         return
     b = Builder()
-    sizes: dict[str, Tensor] = {}
-    for spec, value in zip(graph.inputs, model.graph.inputs, strict=True):
-        for axis, name in enumerate(spec.shape):
-            if isinstance(name, str) and name not in sizes:
-                sizes[name] = b.size(b.wrap(value), axis)
+    sizes = _sizes(b, graph, model)
     zero: Any = np.zeros(1, INT64)
     for guard in guards:
         index = b.op("Not", evaluate(guard, sizes, _operations(b))).astype(INT64)
