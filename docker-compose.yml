@@ -8,6 +8,7 @@ x-environment: &environment
   TAPWISE_DATA_DIR: /var/lib/tapwise/data
   TAPWISE_LOCK_DIR: /var/lib/tapwise/shared/devices # every container sees the others' leases on a device
   TPU_ACCELERATOR_TYPE: ${TPU_ACCELERATOR_TYPE:-} # if empty, Tapwise counts the machine's chips
+  TAPWISE_OTLP_ENDPOINT: ${OTLP_ENDPOINT:-}
   AWS_ENDPOINT_URL: ${S3_ENDPOINT:-http://s3:8333}
   AWS_REGION: ${S3_REGION:-us-east-1}
   AWS_ACCESS_KEY_ID: ${S3_ACCESS_KEY:-}
@@ -17,6 +18,11 @@ x-api-environment: &api-environment
   <<: *environment
   TAPWISE_HOST: 0.0.0.0
   TAPWISE_PORT: "8000"
+  TAPWISE_GRPC_PORT: "9000"
+  TAPWISE_PREDICT_PREFIXES: ${PREDICT_PREFIXES:-}
+  TAPWISE_KEEP_JOBS_DAYS: ${KEEP_JOBS_DAYS:-} # if empty, for ever
+  TAPWISE_KEEP_EVENTS_DAYS: ${KEEP_EVENTS_DAYS:-}
+  TAPWISE_KEEP_EXECUTABLES_DAYS: ${KEEP_EXECUTABLES_DAYS:-}
   TAPWISE_TOKEN: ${TAPWISE_TOKEN:?set TAPWISE_TOKEN to a secret of at least 16 characters}
 
 x-tapwise: &tapwise
@@ -92,7 +98,7 @@ services:
   api:
     <<: *api
     command: [tapwise, serve, --no-worker]
-    ports: ["${API_ADDRESS:-127.0.0.1}:8000:8000"]
+    ports: ["${API_ADDRESS:-127.0.0.1}:8000:8000", "${API_ADDRESS:-127.0.0.1}:9000:9000"]
 
   worker:
     <<: *worker
@@ -127,7 +133,7 @@ services:
       CUDA_VISIBLE_DEVICES: ${API_GPU:-0}
       TAPWISE_DEVICES: ${API_DEVICES:-1}
       TAPWISE_DEVICE_MEMORY: ${API_DEVICE_MEMORY:-0.5} # the worker's jobs take from the rest
-    ports: ["${API_ADDRESS:-127.0.0.1}:8001:8000"]
+    ports: ["${API_ADDRESS:-127.0.0.1}:8001:8000", "${API_ADDRESS:-127.0.0.1}:9001:9000"]
 
   worker-gpu:
     <<: [*gpu, *worker]
@@ -141,7 +147,7 @@ services:
     <<: [*tpu, *api]
     profiles: [tpu]
     command: [tapwise, serve, --no-worker, --device, tpu]
-    ports: ["${API_ADDRESS:-127.0.0.1}:8002:8000"]
+    ports: ["${API_ADDRESS:-127.0.0.1}:8002:8000", "${API_ADDRESS:-127.0.0.1}:9002:9000"]
 
   # In place of api-tpu, on a machine that trains.
   worker-tpu:

@@ -120,6 +120,7 @@ def test_the_services_work_together(store, request, postgres, scalers, tmp_path)
         "/var/lib/tapwise/shared": str(tmp_path / "shared"),
         r"^0\.0\.0\.0$": "127.0.0.1",
         "^8000$": str(port),
+        "^9000$": "0",
         "http://s3:8333": request.getfixturevalue("s3")["AWS_ENDPOINT_URL"] if store == "s3" else "",
     }
 
