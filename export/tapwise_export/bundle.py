@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from tapwise_export.compiler.local import Compiler, LocalCompiler
 from tapwise_export.compiler.program import Gradients, Program
+from tapwise_export.format import storage
 from tapwise_export.format.archive import MANIFEST
 from tapwise_export.format.manifest import ONNX
 from tapwise_export.format.storage import Arrays
 from tapwise_export.format.stored_bundle import StoredBundle
 from tapwise_export.hardware.targets import PLATFORMS
-from tapwise_export.media import folders, formats, inference
+from tapwise_export.media import folders, formats, inference, provenance
 from tapwise_export.media.formats import MAX_PIXELS, NO_PROCESSING
 from tapwise_export.media.prediction import Prediction
 from tapwise_export.media.preprocess import preprocess
@@ -25,6 +26,7 @@ from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.runtime.engine import Engine
 from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_export.runtime.xla import XlaEngine
+from tapwise_export.verify import rows
 from tapwise_export.writers import stablehlo
 from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_lowering.ir import signature
@@ -120,8 +122,13 @@ class Bundle(StoredBundle):
             if isinstance(source, Mapping)
             else Path(source)
         )
-        items, summary = folders.plan(paths, Path(output), spec.formats, format, force, spec.takes, view)
-        stages = inference.stages(spec, self.run, max_pixels, resampler_for(self.runner.engine.device))
+        name, digest = storage.folder_name(self.path), storage.digest(self.path / MANIFEST)
+        made_by = provenance.origin(name, digest, view, self._precision)
+        items, summary = folders.plan(
+            paths, Path(output), spec.formats, format, force, spec.takes, view, made_by
+        )
+        count = inference.rows_for(spec, rows.batch_axis(self.manifest) is not None, len(items))
+        stages = inference.stages(spec, self.run, max_pixels, resampler_for(self.runner.engine.device), count)
         return folders.work(items, summary, stages, progress)
 
     def _require_processing(self) -> ProcessingSpec:

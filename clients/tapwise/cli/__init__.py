@@ -6,7 +6,19 @@ import sys
 
 import typer
 
-from tapwise.cli import bench, bundles, compiling, doctor, jobs, models, running, services, tokens, training
+from tapwise.cli import (
+    bench,
+    bundles,
+    compiling,
+    doctor,
+    jobs,
+    models,
+    predicting,
+    running,
+    services,
+    tokens,
+    training,
+)
 from tapwise.errors import AccessError, JobError, UnavailableError
 from tapwise_export.allocator import keep_freed_memory
 from tapwise_export.errors import CompileError, VerificationError
@@ -37,7 +49,14 @@ app = typer.Typer(
 for _command in (bundles.export, bundles.inspect, running.run):
     app.command()(_command)
 app.command("compile")(compiling.compile_bundle)
-for _other in (services.serve, services.worker, models.push, running.infer, training.train):
+for _other in (
+    services.serve,
+    services.worker,
+    models.push,
+    running.infer,
+    predicting.predict,
+    training.train,
+):
     app.command()(_other)
 for _aid in (bench.bench, doctor.doctor, bundles.demo):
     app.command()(_aid)

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+from tapwise.cli.stages import LINE_SECONDS
 from tapwise.cli.tables import size
-
-_LINE_SECONDS = 10
 
 
 @contextmanager
@@ -31,9 +30,13 @@ def shown(job: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
         step = f"Step {progress['step']}/{progress['total']}"
         if event["state"] == "running" and "validation" in progress:
             console.print(f"{step}: validation {_figures(progress['validation'])}")
-        if "loss" in progress and not console.is_terminal and time.monotonic() - spoke > _LINE_SECONDS:
+        is_predicting = progress.get("stage") == "predicting"
+        is_due = not console.is_terminal and time.monotonic() - spoke > LINE_SECONDS
+        if is_due and ("loss" in progress or is_predicting):
             spoke = time.monotonic()
-            console.print(f"{step}: {status}")
+            console.print(
+                f"Files: {progress['step']}/{progress['total']}" if is_predicting else f"{step}: {status}"
+            )
 
     with Progress(*columns, console=console, disable=not console.is_terminal, transient=True) as bar:
         task = bar.add_task(f"Job {job}", total=None)

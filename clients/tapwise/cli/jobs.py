@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tapwise.cli import compile_report, job_progress, options, tables
 from tapwise.cli.options import AsJson, Token, Url
+from tapwise.cli.stages import counter
 from tapwise.http.routes import route
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, follow, cancel and resume a server's jobs.\n\nExample: tapwise jobs follow ID")
 JobId = Annotated[str, typer.Argument(metavar="ID")]
+OutputFolder = Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="For the results.")]
 
 
 def wait_for(remote: "Remote", job_id: str) -> Any:
@@ -73,6 +76,35 @@ def follow(
 
 
 @app.command()
+def output(
+    context: typer.Context,
+    job: JobId,
+    folder: OutputFolder,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Wait for a predict job, and download its results."""
+    save_output(context, options.connect(context), job, folder.expanduser())
+
+
+def save_output(context: typer.Context, remote: "Remote", job_id: str, folder: Path) -> None:
+    from tapwise.http import transfers
+
+    job = wait_for(remote, job_id)
+    with counter("Saving") as progress:
+        entries = transfers.download_output(remote, job_id, folder, progress)
+    failed = {entry["input"]: entry["error"] for entry in entries if "error" in entry}
+    written = [str(folder / entry["result"]) for entry in entries if "result" in entry]
+    report = {"job": job_id, "model": _subject(job), "written": written, "failed": failed}
+    options.say(context, report, f"Wrote {len(written)} files to {folder}, with {report['model']}.")
+    for name, why in sorted(failed.items()):
+        typer.echo(f"error: {name}: {why}", err=True)
+    if failed:
+        raise typer.Exit(1)
+
+
+@app.command()
 def cancel(
     context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
 ) -> None:
@@ -114,6 +146,11 @@ def show_job(context: typer.Context, job: Mapping[str, Any]) -> None:
         compile_report.show(job["result"]["executables"])
     elif job["result"] and job["kind"] == "train":
         print(job_progress.outcome(job["result"]))
+    elif job["result"] and "helped" in job["result"]:
+        print(f"Did {job['result']['shards']} shards of job {job['result']['helped']}")
+    elif job["result"] and job["kind"] == "predict":
+        counts = f"{job['result']['written']} results, {job['result']['failed']} failed"
+        print(f"{counts}. `tapwise jobs output {job['id']} -o FOLDER` downloads them.")
     elif job["result"]:
         print(f"Published {job['result']['model']}@{job['result']['version']}")
 

@@ -1,4 +1,4 @@
-"""Progress on a terminal, and nothing when piped: the stage in hand, or a bar."""
+"""Progress on a terminal: the stage in hand, or a bar. When piped, only a count has a line now and then."""
 
 import sys
 import time
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Advance = Callable[[float, int], None]
 """Takes how much is done, and the total."""
+LINE_SECONDS = 10
+_FIRST_LINE_SECONDS = 2
 
 
 class Stages:
@@ -50,11 +52,22 @@ def transfer(what: str) -> AbstractContextManager[Advance]:
     return _bar(what, title, BarColumn(), DownloadColumn(), TransferSpeedColumn())
 
 
-def counter(what: str) -> AbstractContextManager[Advance]:
+@contextmanager
+def counter(what: str) -> Iterator[Advance]:
     """A bar of items."""
     from rich.progress import MofNCompleteColumn, Progress
 
-    return _bar(what, *Progress.get_default_columns(), MofNCompleteColumn())
+    due, is_piped = time.monotonic() + _FIRST_LINE_SECONDS, not sys.stderr.isatty()
+
+    def advance(done: float, total: int) -> None:
+        nonlocal due
+        bar(done, total)
+        if is_piped and total > 1 and time.monotonic() > due:
+            due = time.monotonic() + LINE_SECONDS
+            print(f"{what}: {int(done)}/{total}", file=sys.stderr, flush=True)
+
+    with _bar(what, *Progress.get_default_columns(), MofNCompleteColumn()) as bar:
+        yield advance
 
 
 @contextmanager

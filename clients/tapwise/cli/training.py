@@ -35,7 +35,7 @@ def train(
     from tapwise.http.jobs import Job
 
     remote, fields = options.connect(context), job_files.read(path)
-    fields = job_files.with_datasets(fields, path.expanduser().parent, lambda p: _upload(remote, p)["id"])
+    fields = job_files.with_datasets(fields, path.expanduser().parent, lambda p: upload_from(remote, p)["id"])
     job = Job.submit(remote, fields).data
     if follow:
         typer.echo(f"Job {job['id']} is queued. It goes on if this command is stopped.", err=True)
@@ -64,7 +64,7 @@ def upload(
     json: AsJson = False,
 ) -> None:
     """Upload a dataset, unless the server has it."""
-    _show(context, [_upload(options.connect(context), path.expanduser())])
+    _show(context, [upload_from(options.connect(context), path.expanduser())])
 
 
 @datasets.command()
@@ -80,11 +80,11 @@ def delete(
     options.say(context, deleted, f"Deleted {deleted['id']}")
 
 
-def _upload(remote: "Remote", path: Path) -> Any:
+def upload_from(remote: "Remote", path: Path, without: Path | None = None) -> Any:
     from tapwise.http import transfers
 
     with transfer(f"Uploading {path}") as progress:
-        return transfers.upload_dataset(remote, path, progress)
+        return transfers.upload_dataset(remote, path, progress, without)
 
 
 def _show(context: typer.Context, found: Sequence[Mapping[str, Any]]) -> None:

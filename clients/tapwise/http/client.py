@@ -201,6 +201,13 @@ class Client:
         """`dataset` is an id, and `recipe` has the other fields of a training job."""
         return self.submit({"kind": "train", "model": str(model), "dataset": dataset, **recipe})
 
+    def predict_dataset(self, model: Model, dataset: str | None = None, **options: Any) -> Job:
+        """Run a model over a dataset's files, or with `prefix=` over a folder of the store.
+
+        The job's `download` saves the results.
+        """
+        return self.submit({"kind": "predict", "model": str(model), "dataset": dataset, **options})
+
     def compile(self, model: Model, target: str | None = None, **options: Any) -> Job:
         return self.submit({"kind": "compile", "model": str(model), "target": target, **options})
 

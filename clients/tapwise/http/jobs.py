@@ -1,10 +1,12 @@
 """A job on a server's pool, as its submitter sees it."""
 
 import json
+import os
 import time
 import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from tapwise.errors import JobError, UnavailableError
@@ -71,6 +73,13 @@ class Job:
             error = self.data["error"]
             raise JobError(f"job {self.id} failed: {error}" if error else f"job {self.id} is {self.state}")
         return dict(self.data["result"])
+
+    def download(self, folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
+        """Save a predict job's results, once it has succeeded. Gives the manifest's entries."""
+        from tapwise.http import transfers  # slow to import
+
+        self.wait()
+        return transfers.download_output(self._remote, self.id, Path(folder).expanduser())
 
     def events(self) -> Iterator[dict[str, Any]]:
         """Each event once, from the first until the job has ended. It outlasts a restart of the server."""

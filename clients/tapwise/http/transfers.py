@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ from tapwise.http.remote import Remote
 from tapwise.http.routes import route, version_route
 from tapwise_export.errors import BundleError
 from tapwise_export.format import archive, storage
-from tapwise_export.media import formats
+from tapwise_export.media import cases, formats, provenance
+from tapwise_export.media.folders import read_file
 from tapwise_lowering.errors import InputError
 
 Progress = Callable[[int, int], None]
@@ -93,9 +95,35 @@ def download(remote: Remote, reference: str, path: Path, force: bool, progress: 
     return version
 
 
-def upload_dataset(remote: Remote, path: Path, progress: Progress = _unseen) -> Any:
-    """Unless the server has a whole copy of it already."""
-    chunks = partial(_zipped, path, _pictures(path)) if path.is_dir() else partial(archive.chunks_of, path)
+def download_output(remote: Remote, job: str, folder: Path, progress: Progress = _unseen) -> list[Any]:
+    """A predict job's results, each whole or not at all, and their lines of the folder's manifest."""
+    with storage.staged(folder / "output") as zipped:
+        with remote.stream("GET", route("jobs", job, "output")) as response, zipped.open("wb") as file:
+            file.writelines(response.iter_bytes())
+        with zipfile.ZipFile(zipped) as output:
+            names = [name for name in output.namelist() if name != provenance.NAME]
+            if outside := [name for name in names if name.startswith("/") or ".." in name.split("/")]:
+                raise InputError(f"the output names {outside[0]!r}, which is outside {folder}")
+            results, lines = provenance.Results(folder, {}), output.read(provenance.NAME)
+            results.forget(folder / name for name in names)
+            for done, name in enumerate(names, 1):
+                storage.write_bytes(folder / name, output.read(name))
+                progress(done, len(names))
+            results.append(lines)
+    return list(provenance.entries(lines.splitlines()))
+
+
+def upload_dataset(
+    remote: Remote, path: Path, progress: Progress = _unseen, without: Path | None = None
+) -> Any:
+    """Unless the server has a whole copy already. `without` is a folder of results that may lie inside."""
+    chunks = partial(archive.chunks_of, path)
+    if path.is_dir():
+        names = _pictures(path)
+        if without and path.resolve() in without.resolve().parents:
+            inside = without.resolve().relative_to(path.resolve()).as_posix()
+            names = [name for name in names if not name.startswith(f"{inside}/")]
+        chunks = partial(_zipped, path, names)
     digest, size = hashlib.sha256(), 0
     for chunk in chunks():
         digest.update(chunk)
@@ -118,9 +146,16 @@ def _pictures(folder: Path) -> list[str]:
         here = Path(root)
         above = {path.resolve() for path in (here, *here.parents)}  # a link to one would never end
         folders[:] = [name for name in folders if name[0] != "." and (here / name).resolve() not in above]
-        found += [(here / name).relative_to(folder).as_posix() for name in names if formats.is_picture(name)]
+        found += [(here / name).relative_to(folder).as_posix() for name in names]
+    others = [name for name in found if not formats.is_picture(name)]
+    scans, _ = cases.group(others, cases.PICTURES, partial(_head, folder))  # DICOM files may have no suffix
+    found = [*filter(formats.is_picture, found), *(scan.name for scan in scans)]
     if not found:
         raise InputError(f"{folder} holds no {formats.READABLE} file")
     if odd := next((name for name in found if name.encode(errors="ignore").decode() != name), None):
         raise InputError(f"the name of {os.fsencode(odd)!r} in {folder} is not UTF-8. Rename it.")
     return sorted(found)
+
+
+def _head(folder: Path, name: str) -> bytes:
+    return read_file(folder / name, cases.HEAD_BYTES) if (folder / name).is_file() else b""

@@ -1,5 +1,6 @@
 """A model's calls on the wire: tensors as the inference protocol's binary data, or a file as the body."""
 
+import io
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -62,6 +63,32 @@ def call_with_files(
     path += f"?{view}=true" if view else ""
     with remote.stream("POST", path, body, repeatable=True, headers=headers, **options) as response:
         return response.read()
+
+
+def call_with_batch(
+    remote: Remote, path: str, files: Mapping[str, Sequence[bytes]], format: str, view: str | None
+) -> list[bytes]:
+    """Cases of one file for each input, as BYTES tensors. The result is a file for each case."""
+    blobs = [b"".join(len(data).to_bytes(4, "little") + data for data in own) for own in files.values()]
+    entries = [
+        {
+            "name": name,
+            "shape": [len(own)],
+            "datatype": "BYTES",
+            "parameters": {"binary_data_size": len(blob)},
+        }
+        for (name, own), blob in zip(files.items(), blobs, strict=True)
+    ]
+    head = json.dumps(
+        {"inputs": entries, "parameters": {"binary_data_output": True, "format": format}}
+    ).encode()
+    path, headers = path + f"?{view}=true" * bool(view), {_HEADER_LENGTH: str(len(head))}
+    with remote.stream(
+        "POST", path, b"".join([head, *blobs]), True, headers=headers, timeout=None
+    ) as response:
+        body = io.BytesIO(response.read())
+    body.seek(int(response.headers[_HEADER_LENGTH]))
+    return [body.read(int.from_bytes(size, "little")) for size in iter(lambda: body.read(4), b"")]
 
 
 def takes_of(metadata: Mapping[str, Any]) -> Takes:

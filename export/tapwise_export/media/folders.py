@@ -2,9 +2,8 @@
 
 import errno
 import glob
-from collections import deque
+import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
@@ -15,7 +14,8 @@ import numpy as np
 
 from tapwise_export.errors import naming
 from tapwise_export.errors import summary as explain
-from tapwise_export.media import cases, formats
+from tapwise_export.media import cases, formats, provenance
+from tapwise_export.media.batching import Stages, outcomes
 from tapwise_export.media.cases import Case, Takes
 from tapwise_export.media.formats import View
 from tapwise_lowering.errors import InputError, TapwiseError
@@ -51,6 +51,15 @@ class Item(NamedTuple):
         )
 
 
+class Ledger(NamedTuple):
+    results: provenance.Results
+    root: Path
+    """The manifest names each input from here."""
+
+    def name(self, item: Item) -> str:
+        return Path(os.path.relpath(item.source, self.root)).as_posix()
+
+
 @dataclass
 class Summary:
     written: list[Path] = field(default_factory=list)
@@ -59,13 +68,7 @@ class Summary:
     ignored: list[Path] = field(default_factory=list)
     """Files that are no pictures, by their names."""
     failed: dict[Path, str] = field(default_factory=dict)
-
-
-class Stages(NamedTuple):
-    read: Callable[[Item], Any]
-    compute: Callable[[Item, Any, Callable[[int, int], None]], Any]
-    """Its last argument is told of each tile."""
-    write: Callable[[Item, Any], None]
+    ledger: Ledger | None = field(default=None, repr=False, compare=False)
 
 
 class FatalError(TapwiseError):
@@ -134,8 +137,12 @@ def plan(
     force: bool,
     takes: Takes = cases.PICTURES,
     view: View | None = None,
+    made_by: Mapping[str, str] | None = None,
 ) -> tuple[list[Item], Summary]:
-    """What is left to do. A result keeps its input's place and name, with its own suffix."""
+    """What is left to do. A result keeps its input's place and name, with its own suffix.
+
+    With `made_by`, a folder of results has a manifest, and only what that vouches for counts as done.
+    """
     paths = {
         name: path.expanduser()
         for name, path in (source if isinstance(source, Mapping) else {"": source}).items()
@@ -163,8 +170,11 @@ def plan(
         f.resolve() for item in items for f in item.files
     }:
         raise InputError(f"a result would replace the input {min(clash)}; choose another output")
+    place = output.parent if items[0].destination == output else output
+    if made_by and ((first.is_dir() and not is_named) or (place / provenance.NAME).is_file()):
+        summary.ledger = Ledger(provenance.Results(place, made_by), first if first.is_dir() else first.parent)
     if first.is_dir() and not is_named and not force:
-        summary.skipped = [item.source for item in items if _is_done(item)]
+        summary.skipped = [item.source for item in items if _is_done(item, summary.ledger)]
     skipped = set(summary.skipped)
     return [item for item in items if item.source not in skipped], summary
 
@@ -256,49 +266,36 @@ def _video(
     return Item(source, place, "npy", None, view or usual)
 
 
-def _is_done(item: Item) -> bool:
+def _is_done(item: Item, ledger: Ledger | None) -> bool:
+    if ledger and not ledger.results.has(ledger.name(item), item.destination):
+        return False
     try:  # results are written whole or not at all
         return item.destination.stat().st_mtime >= max(file.stat().st_mtime for file in item.files)
     except FileNotFoundError:
         return False
 
 
-def work(items: list[Item], summary: Summary, stages: Stages, progress: Progress) -> Summary:
-    """One file is read ahead and one written behind, so memory does not grow with the folder."""
-    writing: deque[tuple[Item, Future[None]]] = deque()
-
-    def failed(item: Item, error: Exception) -> None:
-        if isinstance(error, FatalError) or getattr(error, "errno", None) == errno.ENOSPC:
-            raise error
-        summary.failed[item.source] = (
-            str(error) if isinstance(error, TapwiseError) else explain(error)
-        ).removeprefix(f"{item.source}: ")
-
-    def within(number: int, done: int, total: int) -> None:
-        progress(number + done / total, len(items))
-
-    def finish_writing() -> None:
-        while writing:
-            item, future = writing.popleft()
-            try:
-                future.result()
-                summary.written.append(item.destination)
-            except Exception as error:
-                failed(item, error)
-
-    with ThreadPoolExecutor(2) as reader, ThreadPoolExecutor(1) as writer:
-        reading = deque(reader.submit(stages.read, item) for item in items[:1])
-        for number, item in enumerate(items):
-            reading += [reader.submit(stages.read, following) for following in items[number + 1 : number + 2]]
-            progress(number, len(items))
-            try:
-                result = stages.compute(item, reading.popleft().result(), partial(within, number))
-            except Exception as error:
-                failed(item, error)
-                continue
-            finish_writing()
-            writing.append((item, writer.submit(stages.write, item, result)))
-            del result
-        finish_writing()
-    progress(len(items), len(items))
+def work(items: list[Item], summary: Summary, stages: Stages[Item], progress: Progress) -> Summary:
+    """Only a few files are in hand at once, so memory does not grow with the folder."""
+    done, ledger = 0, summary.ledger
+    if ledger and items:
+        ledger.results.forget(item.destination for item in items)
+    progress(0, len(items))
+    for item, outcome in outcomes(
+        items, stages, lambda tile, tiles: progress(done + tile / tiles, len(items))
+    ):
+        if isinstance(outcome, Exception):
+            summary.failed[item.source] = reason(outcome, str(item.source))
+        else:
+            summary.written.append(item.destination)
+        if ledger:
+            ledger.results.add(ledger.name(item), item.destination, summary.failed.get(item.source))
+        progress(done := done + 1, len(items))
     return summary
+
+
+def reason(error: Exception, name: str) -> str:
+    """Why a file failed. Raises the error if no other file would fare better."""
+    if isinstance(error, FatalError) or getattr(error, "errno", None) == errno.ENOSPC:
+        raise error
+    return (str(error) if isinstance(error, TapwiseError) else explain(error)).removeprefix(f"{name}: ")

@@ -12,7 +12,7 @@ import numpy as np
 
 from tapwise_export.errors import TooLargeError
 from tapwise_export.format.archive import DAMAGE
-from tapwise_export.media import formats
+from tapwise_export.media import cases, formats
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_server.datasets import archives, columns, label_files
 
@@ -51,13 +51,22 @@ def of(path: Path, max_files: int, max_bytes: int) -> Contents:
                 f"the unpacked dataset is over {max_bytes} bytes; --max-upload-mb sets the limit"
             )
         pictures = sorted(name for name in members if formats.is_picture(name))
+        if not pictures:  # DICOM files may have no suffix
+            scans, _ = cases.group(members, cases.PICTURES, lambda name: _head(archive, members[name]))
+            pictures = [scan.name for scan in scans]
         if not pictures:
             raise InputError(f"the dataset holds no {formats.READABLE} file")
         in_one_folder = len({name.rpartition("/")[0] for name in pictures}) == 1
-        if in_one_folder and all(name.lower().endswith(".npy") for name in pictures):
-            _check_count(len(pictures))
+        is_few = len(pictures) <= columns.MAX_COLUMNS  # more arrays than that are a predict job's inputs
+        if in_one_folder and is_few and all(name.lower().endswith(".npy") for name in pictures):
             return _of_columns("npz", columns.in_npz(archive, {name: members[name] for name in pictures}))
         return Contents("files", files=pictures, black_and_white=_peek(archive, members, pictures))
+
+
+def _head(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    with suppress(*DAMAGE), archive.open(member) as file:
+        return file.read(cases.HEAD_BYTES)
+    return b""
 
 
 def _check_count(count: int) -> None:

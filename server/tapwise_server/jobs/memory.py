@@ -13,8 +13,8 @@ _SLACK = 1.1
 
 def demand_of(job: Job) -> Demand:
     request = job.request
-    is_brief = job.kind != "train" or request["compile_only"]
-    cards = 1 if is_brief else request["devices"]
+    is_brief = job.kind not in ("train", "predict") or request.get("compile_only", False)
+    cards = 1 if is_brief else request.get("devices", 1)
     return Demand(f"job {job.id}", cards, request.get("device_memory"), request.get(NEEDED, 0), is_brief)
 
 

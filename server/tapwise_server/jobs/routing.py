@@ -6,7 +6,7 @@ from tapwise_export.hardware.targets import Target
 URGENT = ".urgent"
 """For what a server is waiting on. A worker runs one job of each queue, so these wait behind no long job."""
 EXPORT = "export"
-_DEVICE, _TRAINING = "device", "training"
+_DEVICE, _TRAINING, _PREDICTION = "device", "training", "prediction"
 
 
 def for_compiler(platform: str, urgent: bool = False) -> str:
@@ -24,17 +24,23 @@ def for_training(target: Target) -> str:
     return f"{_TRAINING}.{target.name}"
 
 
+def for_prediction(target: Target) -> str:
+    return f"{_PREDICTION}.{target.name}"
+
+
 def device_of(queue: str) -> Target | None:
     """What the jobs of a queue run on. None if they only compile for a device, or export."""
     purpose, _, name = queue.removesuffix(URGENT).partition(".")
-    return Target(name) if purpose in (_DEVICE, _TRAINING) else Target("cpu") if purpose == "cpu" else None
+    if purpose in (_DEVICE, _TRAINING, _PREDICTION):
+        return Target(name)
+    return Target("cpu") if purpose == "cpu" else None
 
 
 def unserved(queue: str) -> str:
     """What to tell of a job in a queue that no living worker listens to."""
     if (device := device_of(queue)) and device.platform != "cpu":
         platform, where = device.platform, f"on a machine with a {device.name} device"
-    elif queue in (for_training(Target("cpu")), EXPORT):
+    elif queue in (for_training(Target("cpu")), for_prediction(Target("cpu")), EXPORT):
         platform, where = "cpu", "on any machine"
     elif (platform := queue.partition(".")[0]) == "cpu":
         where = "on a machine with the same CPU features as the server's"

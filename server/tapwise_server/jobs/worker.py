@@ -53,8 +53,12 @@ class Worker:
         here = [t for p, found in accelerators.items() if p != "cpu" for t in (Target(p), found[0].target)]
         listening += [routing.for_device(target, urgent) for target in here for urgent in (False, True)]
         trains_on = [*here, *[Target("cpu")] * ("cpu" in platforms)]
-        self._slots = {routing.for_training(t): len(accelerators.get(t.platform, ())) or 1 for t in trains_on}
-        """Training jobs at a time: one for each card."""
+        self._slots = {
+            queue(target): len(accelerators.get(target.platform, ())) or 1
+            for target in trains_on
+            for queue in (routing.for_training, routing.for_prediction)
+        }
+        """Training jobs, and predict jobs, at a time: one for each card."""
         listening += [*self._slots, *[routing.EXPORT] * ("cpu" in platforms)]
         self.info = WorkerInfo(
             id=f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",

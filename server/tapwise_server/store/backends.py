@@ -66,8 +66,10 @@ class Folder:
         return size
 
     def names(self, prefix: str) -> Iterator[str]:
-        """A link inside the folder is not followed, since it could lead to what no admin has allowed."""
-        top = self._root / prefix
+        """Only the first folder may be a link. Any other could lead to what no admin has allowed."""
+        first, *rest = prefix.split("/")
+        if (top := (self._root / first).resolve().joinpath(*rest)).resolve() != top:
+            return
         for folder, _, names in os.walk(top):
             paths = (Path(folder, name) for name in names)
             yield from (p.relative_to(top).as_posix() for p in paths if p.is_file() and not p.is_symlink())

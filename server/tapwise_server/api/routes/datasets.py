@@ -1,4 +1,4 @@
-"""The routes of datasets, and of the checkpoints that training on them leaves."""
+"""The routes of datasets, and of the checkpoints and outputs that jobs on them leave."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,17 +8,19 @@ from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from tapwise_export.media import provenance
 from tapwise_server.api.protocol import schemas
 from tapwise_server.api.routes import paging
 from tapwise_server.api.routes.registry import attachment
 from tapwise_server.api.transport import body
 from tapwise_server.datasets import contents
 from tapwise_server.errors import ConflictError, DamagedError, NotFoundError
-from tapwise_server.jobs.kinds import training
+from tapwise_server.jobs.kinds import predicting, training
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.services import Services
 from tapwise_server.store.checkpoints import Checkpoints
 from tapwise_server.store.datasets import Dataset
+from tapwise_server.store.outputs import Outputs
 
 
 def routes(services: Services) -> APIRouter:
@@ -56,8 +58,8 @@ def routes(services: Services) -> APIRouter:
     def delete_dataset(dataset: str) -> Any:
         """Refused while a queued or running job uses it."""
         found = datasets.get(dataset)
-        for job in job_queue.active(training.KIND):
-            if dataset in training.datasets_of(job.request):
+        for job in (*job_queue.active(training.KIND), *job_queue.active(predicting.KIND)):
+            if dataset in (job.request.get("dataset"), job.request.get("validation")):
                 raise ConflictError(f"job {job.id} uses this dataset. Cancel it, or wait for it.")
         datasets.delete(dataset)
         return found
@@ -74,6 +76,25 @@ def routes(services: Services) -> APIRouter:
         if (found := job_queue.get(job)).state in ACTIVE:
             raise ConflictError(f"job {found.id} is {found.state}. Cancel it first.")
         Checkpoints(services.store, found.id).forget()
+        return found
+
+    @router.get("/jobs/{job}/output", **schemas.streams("application/zip"))
+    def download_output(job: str) -> StreamingResponse:
+        """Of a predict job that has succeeded: each result under its input's path, and the manifest."""
+        if (found := job_queue.get(job)).kind == predicting.KIND and found.state != "succeeded":
+            raise ConflictError(f"job {found.id} is {found.state}; its output comes once it has succeeded")
+        if not (outputs := Outputs(services.store, found.id)).states():
+            raise NotFoundError(
+                f"job {found.id} has no output: it is no predict job, or its output was deleted"
+            )
+        return attachment(outputs.zipped(provenance.NAME), f"{found.id}.zip", "application/zip")
+
+    @router.delete("/jobs/{job}/output", response_model=Job)
+    def delete_output(job: str) -> Any:
+        """A failed or cancelled job then starts over if it is resumed."""
+        if (found := job_queue.get(job)).state in ACTIVE:
+            raise ConflictError(f"job {found.id} is {found.state}. Cancel it first.")
+        Outputs(services.store, found.id).forget()
         return found
 
     return router

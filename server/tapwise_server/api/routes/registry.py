@@ -16,7 +16,7 @@ from tapwise_server.api.protocol import schemas
 from tapwise_server.api.routes import paging
 from tapwise_server.api.transport import body
 from tapwise_server.errors import ConflictError
-from tapwise_server.jobs.kinds import training
+from tapwise_server.jobs.kinds import predicting, training
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving.model_cache import ModelCache
 from tapwise_server.store.versions import Version
@@ -33,10 +33,11 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         return schemas.Version(**vars(version), aliases=[a for a, n in aliases if n == version.version])
 
     def delete(name: str, number: int | None) -> dict[str, Any]:
-        for job in services.job_queue.active(training.KIND):
+        for job in (*services.job_queue.active(training.KIND), *services.job_queue.active(predicting.KIND)):
             if job.request["model"] == name and number in (None, job.request["version"]):
+                verb = "trains" if job.kind == training.KIND else "runs"
                 raise ConflictError(
-                    f"job {job.id} trains {name}@{job.request['version']}. Cancel it, or wait for it."
+                    f"job {job.id} {verb} {name}@{job.request['version']}. Cancel it, or wait for it."
                 )
         deleted = registry.delete(name, number)
         models.unload(name, deleted)
@@ -90,7 +91,7 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
 
     @router.delete("/models/{name}/versions/{version}", response_model=schemas.Deleted)
     def delete_version(name: str, version: str) -> Any:
-        """Refused while an alias names it, or a job trains it."""
+        """Refused while an alias names it, or a job trains or runs it."""
         return delete(name, registry.get(name, version).version)
 
     @router.get("/models/{name}/versions/{version}/bundle", **schemas.streams("application/zip"))
