@@ -1,6 +1,7 @@
 """Processes of their own: for servers on loopback, for workers and for contenders."""
 
 import multiprocessing
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -49,6 +50,11 @@ def working(folder: Path, count: int, *arguments: str) -> Iterator[dict[str, psu
     with ExitStack() as held:
         running = (held.enter_context(_started(folder, "worker", *arguments)) for _ in range(count))
         yield {line.split()[1]: process for process, line in running}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def new_process() -> ProcessPoolExecutor:

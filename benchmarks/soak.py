@@ -1,37 +1,53 @@
-"""100,000 mixed requests, while an alias moves and a worker is killed: `python -m benchmarks.soak`.
+"""1,000,000 mixed requests, with swaps, kills, stalled clients and photos: `python -m benchmarks.soak`.
 
 Every answer is checked against PyTorch's for that request and that version. Then it overloads the server.
-Health is asked all along, from a process of its own.
+Health is asked all along, from a process of its own. Jobs keep coming, and retention keeps them for 30 s.
 """
 
 import argparse
 import gzip
 import http.client
+import io
 import itertools
 import json
 import multiprocessing
 import random
+import socket
+import sqlite3
 import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+from PIL import Image
 
 import tapwise
 from benchmarks import load
 from benchmarks.processes import serving, working
 
 CLIENTS = 16
-KINDS = {"binary": 55, "json": 15, "gzip": 5, "backward": 10, "bad shape": 4, "cut": 4, "metadata": 7}
+KINDS = {
+    "binary": 50,
+    "photo": 5,
+    "json": 15,
+    "gzip": 5,
+    "backward": 10,
+    "bad shape": 4,
+    "cut": 4,
+    "metadata": 7,
+}
 PATH = "/v2/models/m@live"
+LIMITS = ["--max-queue=64", "--header-seconds=5", "--idle-seconds=5", f"--keep-jobs-days={30 / 86400}"]
+STALLS = (b"", b"POST /v2/mo", f"POST {PATH}/infer HTTP/1.1\r\nContent-Length: 9999\r\n\r\n{{".encode())
 
 
 class Case:
@@ -45,6 +61,38 @@ class Case:
         self.x, self.grad = x.detach().numpy(), grad.numpy()
         self.outputs = [model(x).detach().numpy() for model in models]
         self.grads = [torch.autograd.grad(model(x), x, grad)[0].numpy() for model in models]
+
+
+def ask_photo(connection: http.client.HTTPConnection, number: int) -> str:
+    """Each has its own pixels, which the model inverts."""
+    pixels = np.random.default_rng(number).integers(0, 256, (8, 8, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+    connection.request("POST", "/v2/models/invert/infer", file.getvalue())
+    content = (response := connection.getresponse()).read()
+    if response.status != 200:
+        return f"{response.status} unexpected"
+    return (
+        "200 photo" if np.array_equal(np.asarray(Image.open(io.BytesIO(content))), 255 - pixels) else "wrong"
+    )
+
+
+def stall(address: str, sent: bytes) -> bool:
+    """Whether the server ended it."""
+    host, _, port = address.partition(":")
+    with socket.create_connection((host, int(port)), timeout=30) as connection:
+        connection.sendall(sent)
+        try:
+            while connection.recv(1 << 16):
+                pass
+        except TimeoutError:
+            return False
+    return True
+
+
+def database_bytes(path: Path) -> int:
+    with closing(sqlite3.connect(path)) as connection:
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(connection.execute(query).fetchone()[0])
 
 
 def ask(connection: http.client.HTTPConnection, kind: str, case: Case, name: str) -> str:
@@ -97,20 +145,31 @@ def health(address: str, during: str) -> Iterator[None]:
 
 
 def mixed(
-    address: str, cases: list[Case], total: int, server: psutil.Process, events: dict[int, Any]
+    address: str,
+    cases: list[Case],
+    total: int,
+    server: psutil.Process,
+    database: Path,
+    events: dict[int, Any],
 ) -> bool:
     numbers, outcomes, resident, lock = itertools.count(1), Counter[str](), [], threading.Lock()
+
+    stored = []
 
     def client(seed: int) -> None:
         chooser = random.Random(seed)
         with closing(http.client.HTTPConnection(address)) as connection:
             while (number := next(numbers)) <= total:
                 (kind,) = chooser.choices(list(KINDS), list(KINDS.values()))
-                outcome = ask(connection, kind, chooser.choice(cases), str(number))
+                if kind == "photo":
+                    outcome = ask_photo(connection, number)
+                else:
+                    outcome = ask(connection, kind, chooser.choice(cases), str(number))
                 with lock:
                     outcomes[outcome] += 1
                 if number % (total // 10) == 0:
                     resident.append(server.memory_info().rss / 2**20)
+                    stored.append(database_bytes(database) >> 10)
                 if number in events:
                     events[number]()
 
@@ -119,6 +178,7 @@ def mixed(
         list(threads.map(client, range(CLIENTS)))
     print(f"{total:,} requests in {time.perf_counter() - started_at:.0f} s:", dict(sorted(outcomes.items())))
     print("Resident MiB after each tenth:", *(f"{size:.0f}" for size in resident))
+    print("Database KiB after each tenth:", *stored)
     return not any(name == "wrong" or "unexpected" in name for name in outcomes)
 
 
@@ -128,11 +188,11 @@ def main() -> None:
     from benchmarks.serving import tiny
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--requests", type=int, default=1_000_000)
     total, models = parser.parse_args().requests, [tiny()[0] for _ in range(2)]
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
-        server, url = held.enter_context(serving(folder, "--no-worker", "--max-queue=64"))
+        server, url = held.enter_context(serving(folder, "--no-worker", *LIMITS))
         workers, client = held.enter_context(working(folder, 2, "--target=cpu")), tapwise.Client(url)
         dynamic, address = {"input": {0: "batch", 2: "height", 3: "width"}}, url.removeprefix("http://")
         for number, model in enumerate(models):
@@ -140,11 +200,20 @@ def main() -> None:
                 model, (torch.randn(2, 3, 8, 8),), folder / str(number), dynamic=dynamic, formats=[]
             )
             client.alias(client.push(bundle, "m", wait=True), "live")
+        invert = torch.nn.Conv2d(3, 3, 1)
+        invert.load_state_dict({"weight": -torch.eye(3)[..., None, None], "bias": torch.ones(3)})
+        processing = {"input": {"fit": "resize"}, "output": {"kind": "image"}}
+        sample = (torch.rand(1, 3, 8, 8),)
+        client.push(
+            tapwise.export(invert.eval(), sample, folder / "invert", formats=[], processing=processing),
+            wait=True,
+        )
         cases, late = [Case(models, 1 + n % 3, 8 + 4 * (n % 2)) for n in range(600)], Case(models, 1, 20)
 
-        def kill_a_worker() -> None:
+        def kill_a_worker(height: int) -> None:
+            workers.update(held.enter_context(working(folder, 1, "--target=cpu")))
             job = client.compile(
-                "m", shapes=[f"batch=1,height={side},width={side}" for side in range(14, 21)]
+                "m", shapes=[f"batch=1,height={height},width={side}" for side in range(14, 21)]
             )
             while not job.refresh().data["worker"]:
                 time.sleep(0.01)
@@ -156,8 +225,15 @@ def main() -> None:
         events: dict[int, Any] = {
             n: lambda n=n: client.alias(f"m@{1 + n // 500 % 2}", "live") for n in range(500, total, 500)
         }
+        stallers, stalls = held.enter_context(ThreadPoolExecutor(64)), list[Future[bool]]()
+        for n in range(100, total, 1000):
+            events[n] = lambda n=n: stalls.append(stallers.submit(stall, address, STALLS[n // 1000 % 3]))
+        events |= {n: lambda: client.compile("m") for n in range(200, total, 5000)}
+        events |= {total * n // 4 + 1: partial(kill_a_worker, 13 + n) for n in (1, 2, 3)}
         with health(address, "under that load and its compiles"):
-            is_clean = mixed(address, cases, total, server, events | {total // 3 + 1: kill_a_worker})
+            is_clean = mixed(address, cases, total, server, folder / "data/tapwise.db", events)
+        ended = [each.result() for each in stalls]
+        print(f"{sum(ended)} of {len(ended)} stalled clients were ended")
         large = {"input": np.zeros((1, 3, 128, 128), np.float32)}
         client.infer("m@live", large)
         with health(address, "under overload"):
@@ -174,7 +250,7 @@ def main() -> None:
             if line.startswith("tapwise_responses_total")
         ]
         print(*counts, sep="\n")
-    if not is_clean or any('"500"' in line for line in counts):
+    if not (is_clean and all(ended)) or any('"500"' in line for line in counts):
         raise SystemExit("some answers were wrong")
 
 

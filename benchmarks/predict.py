@@ -1,0 +1,105 @@
+"""A predict job over small photos, against decoding and the model alone: `python -m benchmarks.predict`.
+
+Each of those two has all the cores to itself, and the job must share them between both.
+"""
+
+import argparse
+import io
+import os
+import tempfile
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+import tapwise
+from benchmarks.processes import in_new_process, peak_memory, serving, working
+from tapwise_export.media.batching import MAX_ROWS
+from tapwise_export.media.preprocess import preprocess
+
+SIDE, PHOTO = 96, (160, 120)
+_SAMPLE = 2048
+
+
+def photos(count: int) -> list[bytes]:
+    random, made = np.random.default_rng(0), []
+    for _ in range(min(count, 256)):
+        coarse = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8))
+        coarse.resize(PHOTO, Image.Resampling.BICUBIC).save(file := io.BytesIO(), "jpeg", quality=90)
+        made.append(file.getvalue())
+    return [made[number % len(made)] for number in range(count)]
+
+
+def classifier(path: Path) -> Path:
+    import torch
+    from torch import nn
+
+    widths = (3, 32, 64, 128, 256)
+    layers = [m for a, b in pairwise(widths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)).eval()
+    processing = {"input": {"fit": "resize"}, "output": {"kind": "classes"}}
+    sample, dynamic = (torch.rand(2, 3, SIDE, SIDE),), {"input": {0: "batch"}}
+    return tapwise.export(model, sample, path, dynamic=dynamic, formats=[], processing=processing).path
+
+
+def alone(path: Path, count: int) -> tuple[float, float]:
+    """Photos a second: of decoding, and of the model."""
+    bundle, files = tapwise.load(path), photos(count)
+    spec = bundle.processing_spec
+    assert spec is not None
+    batch = {"input": preprocess(spec, files[0], "photo").inputs["input"].repeat(MAX_ROWS, 0)}
+    bundle.run(batch)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        started = time.perf_counter()
+        sum(threads.map(lambda data: len(preprocess(spec, data, "photo").inputs), files))
+    decoded, runs = time.perf_counter(), max(1, count // MAX_ROWS)
+    for _ in range(runs):
+        bundle.run(batch)
+    return count / (decoded - started), runs * MAX_ROWS / (time.perf_counter() - decoded)
+
+
+def job(client: tapwise.Client, worker: psutil.Process, folder: Path, count: int) -> tuple[float, int]:
+    """Photos a second from its start to its end, and its process's peak memory."""
+    with zipfile.ZipFile(path := folder / "photos.zip", "w") as archive:
+        for number, data in enumerate(photos(count)):
+            archive.writestr(f"{number:06}.jpg", data)
+    submitted, peak = client.predict_dataset("classifier", client.upload_dataset(path)), 0
+    while submitted.refresh().state in ("queued", "running"):
+        with suppress(psutil.Error, OSError, IndexError):  # it has just ended
+            peak = max(
+                [peak, *(peak_memory(p.pid) for helper in worker.children() for p in helper.children())]
+            )
+        time.sleep(0.25)
+    if submitted.wait()["written"] != count:
+        raise SystemExit(f"some photos failed: {submitted.data['result']}")
+    return count / (submitted.data["finished_at"] - submitted.data["started_at"]), peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=int, default=20_000)
+    count = parser.parse_args().photos
+    with tempfile.TemporaryDirectory() as name:
+        bundle = in_new_process(classifier, (folder := Path(name)) / "classifier")
+        decoding, model = in_new_process(alone, bundle, min(count, _SAMPLE))
+        print(f"Photos a second: decoding alone {decoding:,.0f}, the model alone {model:,.0f}")
+        with serving(folder, "--no-worker") as (_, url), working(folder, 1, "--target=cpu") as workers:
+            (client := tapwise.Client(url)).push(bundle, wait=True)
+            (worker,) = workers.values()
+            job(client, worker, folder, MAX_ROWS)  # which compiles
+            print("| Photos | A second | Of the slower | Peak MiB |\n|---|---|---|---|")
+            for photo_count in (count // 10, count):
+                speed, peak = job(client, worker, folder, photo_count)
+                print(
+                    f"| {photo_count:,} | {speed:,.0f} | {speed / min(decoding, model):.0%} | {peak >> 20} |"
+                )
+
+
+if __name__ == "__main__":
+    main()
