@@ -1,6 +1,7 @@
 """Every operation of the document, with a request that must succeed and with Schemathesis's own."""
 
 import re
+import zipfile
 
 import pytest
 import schemathesis
@@ -9,7 +10,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi import checks
 
 from tapwise_server.settings import Settings
+from tapwise_server.store import tables
 from tapwise_server.store.checkpoints import Checkpoints
+from tapwise_server.store.outputs import Outputs
 from tapwise_server.store.store import Store
 from tests.support.cluster import request_for, zipped
 from tests.support.references import noise
@@ -33,7 +36,7 @@ def served(pool, serve, scalers):
     return api, {result.ok().label: result.ok() for result in results}, real
 
 
-def test_every_operation_succeeds_with_an_answer_that_the_document_describes(served, pool, scalers):
+def test_every_operation_succeeds_with_an_answer_that_the_document_describes(served, pool, scalers, tmp_path):
     (api, operations, real), called = served, set()
 
     def call(label, path=None, **options):
@@ -67,6 +70,11 @@ def test_every_operation_succeeds_with_an_answer_that_the_document_describes(ser
         call(f"POST /api/v1/jobs/{{job}}/{verb}")
     store = Store(Settings(data_dir=pool))
     Checkpoints(store, real["job"], sa.select(1)).save({"weight": noise(2)}, {"step": 1}, ["last"])
+    (outputs := Outputs(store, real["job"])).plan([["a.png"]], sa.select(1))
+    store.database.write(tables.shards.update().values(holder="a", delivery=1))
+    with zipfile.ZipFile(shard := tmp_path / "shard", "w") as archive:
+        archive.writestr("manifest", b"")
+    outputs.publish(0, ("a", 1), shard, {})
     store.database.engine.dispose()
 
     for label in operations:
@@ -82,6 +90,7 @@ def test_every_operation_succeeds_with_an_answer_that_the_document_describes(ser
     ):
         call(f"DELETE /api/v1/{owned}", spare)
     call("DELETE /api/v1/jobs/{job}/checkpoint")
+    call("DELETE /api/v1/jobs/{job}/output")
     call("DELETE /api/v1/datasets/{dataset}")
     call("POST /api/v1/store/collect")
     assert called == set(operations)
