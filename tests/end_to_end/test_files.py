@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 import tapwise
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
+from tests.support import dicom
 from tests.support.cluster import Api, command
 from tests.support.models import Net
 from tests.support.pictures import nifti, opened, photo, saved, scan, sideways
@@ -22,6 +23,12 @@ from tests.support.references import assert_matches, in_torch, noise
 
 MODEL = "from torch import nn\ndef build():\n    return nn.Conv2d(3, 4, 3, padding=1)\n"
 PROCESSING = "input: {fit: resize, mean: 0.5, std: 0.25}\noutput: {kind: classes, classes: [a, b, c, d]}\n"
+FORM = "multipart/form-data; boundary=b"
+
+
+class Difference(torch.nn.Module):
+    def forward(self, left, right):
+        return (left - 2 * right).mean(1)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +59,8 @@ def made(tmp_path_factory):
         tapwise.export(
             models.get(name, Net()), (torch.randn(shape),), folder / name, formats=[], processing=processing
         )
+    sample, processing = tuple(torch.randn(2, 1, 3, 45, 70)), {"output": {"kind": "depth"}}
+    tapwise.export(Difference(), sample, folder / "pairs", formats=[], processing=processing)
     return folder, models
 
 
@@ -59,7 +68,7 @@ def made(tmp_path_factory):
 def api(made):
     settings = Settings(data_dir=made[0] / "data", port=0, max_pixels=200_000)
     with Server(
-        settings, [made[0] / n for n in ("masks", "organs", "frames", "plain")]
+        settings, [made[0] / n for n in ("masks", "organs", "frames", "plain", "pairs")]
     ).in_background() as url:
         yield Api(url)
 
@@ -179,6 +188,36 @@ def test_bytes_inputs_and_other_answers(made, api):
     assert (output["shape"], output["data"]) == ([30, 20], expected[0].ravel().tolist())
 
 
+def test_a_pair_an_overlay_and_a_series(made, api, tmp_path):
+    folder, url, pair = made[0], str(api.base_url), {"right": photo(seed=1), "left": photo()}
+    for name, image in pair.items():
+        image.save(tmp_path / f"{name}.png")
+    paths, bundle = {name: tmp_path / f"{name}.png" for name in pair}, tapwise.load(folder / "pairs")
+    depth = bundle.predict(paths)
+    assert (
+        np.abs(depth.array - (np.array(pair["left"]) - 2.0 * np.array(pair["right"])).mean(-1) / 255).max()
+        < 1e-5
+    )
+    given = [f"--input={name}={path}" for name, path in paths.items()]
+    command("infer", "pairs", *given, "--overlay", "-o", tmp_path / "seen.png", "--url", url)
+    assert np.array_equal(Image.open(tmp_path / "seen.png"), depth.draw())
+    form = {name: saved(image) for name, image in pair.items()}
+    assert api.post("/v2/models/pairs/infer?colormap=true", files=form).content == depth.encode(
+        "png", "colormap"
+    )
+    entries = [
+        {"name": name, "shape": [2], "datatype": "BYTES", "data": [base64.b64encode(data).decode()] * 2}
+        for name, data in form.items()
+    ]
+    (output,) = api.ok("POST", "/v2/models/pairs/infer", json={"inputs": entries})["outputs"]
+    assert list(map(base64.b64decode, output["data"])) == [depth.encode()] * 2
+    (series := tmp_path / "series").mkdir()
+    for number, data in enumerate(dicom.series()):
+        (series / f"{number}.dcm").write_bytes(data)
+    with tapwise.Client(url) as client:
+        assert client.predict("organs", series) == tapwise.load(folder / "organs").predict(series).encode()
+
+
 def test_bad_requests(api):
     png, entry = saved(photo()), {"name": "input", "shape": [1], "datatype": "BYTES"}
     cases = [
@@ -187,7 +226,12 @@ def test_bad_requests(api):
         ("masks", {"content": b"?", "headers": {"Content-Type": "image/png"}}, 400, "unknown format"),
         ("masks", {"content": saved(photo(500, 500))}, 413, "--max-pixels"),
         ("masks", {"content": png, "headers": {"Accept": "image/jpeg"}}, 406, "can be image/png, image/tiff"),
-        ("masks", {"files": {"photo": png}}, 400, "--data-binary"),
+        ("masks", {"files": {"photo": png}, "data": {"overlay": "true"}}, 400, "go in the URL's query"),
+        ("masks", {"content": png, "params": {"overlay": "maybe"}}, 400, "expected true or false"),
+        ("masks", {"content": b"--b\r\n", "headers": {"Content-Type": FORM}}, 400, "the form is cut short"),
+        ("pairs", {"content": png}, 400, "-F left=@FILE -F right=@FILE"),
+        ("pairs", {"files": {"left": png}}, 400, "'right'"),
+        ("organs", {"content": png, "params": {"overlay": "true"}}, 400, "a volume has no overlay"),
         ("masks", {"json": {"inputs": [{**entry, "data": ["photo.jpg"]}]}}, 400, "must be base64"),
         ("masks", {"json": {"inputs": [{**entry, "data": ["", ""]}]}}, 400, "holds 2 files"),
     ]

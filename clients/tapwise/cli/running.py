@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tapwise.cli import arguments, options, tables
+from tapwise.cli import options, tables
 from tapwise.cli.devices import leased
 from tapwise.cli.stages import counter
 from tapwise_lowering.errors import InputError
@@ -125,12 +125,14 @@ def _files(source: Path | None, inputs: list[str], output: Path) -> "Sources | N
     if output.suffix.lower() == ".npz":
         return None
     if len(inputs) > 1:
+        from tapwise.cli import arguments  # it imports JAX
+
         return {name: Path(path) for name, path in arguments.named(inputs, "left=left.png").items()}
     return Path(inputs[0] if Path(inputs[0]).exists() else re.sub(r"^\s*\w+\s*=\s*", "", inputs[0]))
 
 
 def _tensors(call: Callable[[Any], Any], inputs: list[str], output: Path, as_json: bool) -> None:
-    from tapwise.cli import array_files, report
+    from tapwise.cli import arguments, array_files, report
 
     files = arguments.named(inputs, "x=x.npy")
     results = call({name: array_files.read(Path(file).expanduser()) for name, file in files.items()})

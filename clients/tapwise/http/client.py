@@ -14,7 +14,6 @@ from tapwise.http.routes import model_route, route, split, version_route
 from tapwise_export.format import storage
 from tapwise_export.media import cases, folders, formats
 from tapwise_lowering.errors import InputError
-from tapwise_lowering.ir.signature import check_names
 
 if TYPE_CHECKING:
     from tapwise.http.torch_module import RemoteModule
@@ -109,7 +108,7 @@ class Client:
         """A photo or a volume through the model's processing. The result is a file's bytes."""
         takes = cases.PICTURES if isinstance(source, bytes) else wire.takes_of(self.metadata(model))
         named = source if isinstance(source, Mapping) else {next(iter(takes.inputs)): source}
-        check_names("input", named, takes.inputs)
+        takes.check(named)
         files = {name: folders.read_given(given, name, takes) for name, given in named.items()}
         accept = formats.FORMATS[formats.named(format)].media_type if format else "*/*"
         path, view = model_route(str(model), "infer"), formats.view(overlay, colormap)

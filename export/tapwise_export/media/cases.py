@@ -26,6 +26,13 @@ class Takes(NamedTuple):
     """Each input's name → the channels that may come as separate files. A picture's colours do not."""
     kind: str
 
+    def check(self, given: Iterable[str]) -> None:
+        """Not by the lowering's `check_names`, since a client imports no JAX."""
+        if sorted(given := list(given)) != sorted(self.inputs):
+            raise InputError(
+                f"the model has the inputs {list(self.inputs)}, and files were given for {given}"
+            )
+
 
 PICTURES = Takes(2, {"": 1}, "")
 """For a server that does not say."""

@@ -123,7 +123,9 @@ def resized(
         found = [tables.opencv(*axis, options.resample, only_shrinks) for axis in axes]
     else:
         found, in_bytes = [tables.pillow(*axis, options.resample) for axis in axes], values.dtype == np.uint8
-    values = resampler.apply(values, list(enumerate(found))[::-1], in_bytes)
+    # Pillow's rule. Bytes are rounded between the passes, so their order shows in the result.
+    rows_first = not is_volume and picture.sides[0] - sides[0] > max(0, 2 * (picture.sides[1] - sides[1]))
+    values = resampler.apply(values, list(enumerate(found))[:: 1 if rows_first else -1], in_bytes)
     if options.antialias is False and picture.white > 1:  # OpenCV saturates a cubic's overshoot
         values = values.clip(0, picture.white)
     return np.broadcast_to(values[..., :channels], (*sides, channels))

@@ -3,6 +3,7 @@
 import errno
 import glob
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +20,6 @@ from tapwise_export.media.batching import Stages, outcomes
 from tapwise_export.media.cases import Case, Takes
 from tapwise_export.media.formats import View
 from tapwise_lowering.errors import InputError, TapwiseError
-from tapwise_lowering.ir.signature import check_names
 
 Progress = Callable[[float, int], None]
 """Takes the files done, with the share of the one in hand, and their total."""
@@ -163,8 +163,12 @@ def plan(
         items = [Item(Path(found[0].name), output, kind, found[0], view)]
     else:
         items = [_item(case, output, offered, wanted, view) for case in found]
+    stems = Counter(video.with_suffix("") for video in videos)
     for video in videos:
-        place = output / video.relative_to(first).with_suffix("") if first.is_dir() else output
+        stem = video.with_suffix("")
+        if stems[stem] > 1 or _is_results_name(stem.name):  # a.mp4 beside a.mov
+            stem = video.with_name(f"{video.stem}_{video.suffix[1:]}")
+        place = output / stem.relative_to(first) if first.is_dir() else output
         items.append(_video(video, place, offered, wanted, takes.kind, view))
     if clash := {item.destination.resolve() for item in items} & {
         f.resolve() for item in items for f in item.files
@@ -197,7 +201,7 @@ def _find(
             f"the model has the inputs {names}; give each a file or a folder, with --input NAME=PATH"
         )
     paths = {names[0]: first} if "" in paths else paths
-    check_names("input", paths, names)
+    takes.check(paths)
     if takes_video and first.is_file() and formats.sniff(read_file(first, cases.HEAD_BYTES)) == "video":
         return [], [first]
     if all(path.is_dir() for path in paths.values()):

@@ -36,7 +36,7 @@ def of(spec: ProcessingSpec, source: Source, name: str, max_pixels: int, is_draw
         spaced = [span.samples for span in fitting.spacing_spans(header.sides, header.spacing, options)]
         fitted = fitting.scaled_sides(spaced, options, options.size or ())
         floats = math.prod(fitted) * (1 if options.fit == "tile" else 2)  # once more when padded or batched
-        floats += math.prod(spaced[:-1]) * fitted[-1] * (list(fitted) != spaced) * (header.sides[-1] > 1)
+        floats += math.prod(spaced[:-1]) * fitted[-1] * (list(fitted) != spaced)
         floats += 2 * math.prod(spaced) * bool(options.spacing or options.normalize)
         reading += math.prod(header.sides) * header.decoding_bytes + floats * channels * _FLOAT
         sizes.append((header.sides, fitted))

@@ -19,6 +19,7 @@ from tapwise_export.errors import TooLargeError, naming
 from tapwise_export.format.storage import Arrays
 from tapwise_export.media import footprint
 from tapwise_export.media.footprint import Footprint
+from tapwise_export.media.formats import View
 from tapwise_export.media.postprocess import Stitcher, postprocess
 from tapwise_export.media.prediction import Prediction
 from tapwise_export.media.preprocess import Preprocessed, Source, preprocess
@@ -53,7 +54,7 @@ class Work(Generic[T]):
     context: RequestContext
     encode: Callable[[Prediction], T]
     """It shares its thread with `postprocess`."""
-    has_overlay: bool = False
+    view: View | None = None
     abandoned: threading.Event = field(default_factory=threading.Event)
 
     def checkpoint(self) -> None:
@@ -94,7 +95,7 @@ class FileRunner:
         """For each case, by the name that its errors are to have."""
         needs = await self.in_thread(lambda: [self._measure(work, *case) for case in cases])
         results: list[T] = []
-        if work.has_overlay or work.spec.input.fit == "tile" or not work.spec.has_one_shape:
+        if work.view == "overlay" or work.spec.input.fit == "tile" or not work.spec.has_one_shape:
             for (name, source), need in zip(cases, needs, strict=True):
                 async with self._holding(work, self._lasting, need.total):
                     results.append(await self._whole(work, name, source))
@@ -105,7 +106,7 @@ class FileRunner:
         return results
 
     def _measure(self, work: Work[T], name: str, source: Source) -> Footprint:
-        need = footprint.of(work.spec, source, name, self._settings.max_pixels, work.has_overlay)
+        need = footprint.of(work.spec, source, name, self._settings.max_pixels, bool(work.view))
         if need.total > (most := self._settings.max_request_memory_mb) << 20:
             raise TooLargeError(
                 f"{name}: it would take {need.total >> 20} MiB to decode and answer, over the limit "
@@ -146,7 +147,7 @@ class FileRunner:
     def _preprocess(self, work: Work[T], name: str, source: Source) -> Preprocessed:
         resampler = resampler_for(work.model.engine.device)
         file = preprocess(work.spec, source, name, self._settings.max_pixels, resampler=resampler)
-        return file if work.has_overlay else file.without_pixels()
+        return file if work.view == "overlay" else file.without_pixels()
 
     async def _postprocess(self, work: Work[T], file: Preprocessed, outputs: Arrays) -> T:
         with naming(file.name):

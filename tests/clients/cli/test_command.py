@@ -160,3 +160,10 @@ def test_help_has_examples_and_completion_and_loads_no_heavy_library(tapwise):
     assert loaded & {"typer", "jax", "torch", "numpy", "httpx", "sqlalchemy"} == {"typer"}
     asking = {"_TAPWISE_COMPLETE": "complete_bash", "COMP_WORDS": "tapwise do", "COMP_CWORD": "1"}
     assert subprocess.run(command, env=os.environ | asking, capture_output=True).stdout == b"doctor\n"
+
+
+def test_the_command_and_the_client_start_without_jax():
+    """The command chooses JAX's platform first, and a client needs none."""
+    modules = "tapwise.cli, tapwise.http.client, tapwise.http.remote_model"
+    program = f"import sys, {modules}; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,6 +1,7 @@
 """Any supported file, several that make one case, or an array, as a `Picture` with the model's channels."""
 
 import io
+import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +36,7 @@ def decode(source: Files, name: str, options: Input, channels: int, limit: int) 
         if len(parts) == 1:
             picture = _decode(parts[0], options, channels, limit)
         else:
-            picture = _stacked([_decode(part, _of_one_channel(options), 1, limit) for part in parts], limit)
+            picture = _stacked([_channel(part, _of_one_channel(options), limit) for part in parts], limit)
         if picture.values.shape[-1] == 1 and len(options.windows) == channels:  # one scan in several windows
             picture = replace(picture, values=np.broadcast_to(picture.values, (*picture.sides, channels)))
         if picture.values.shape[-1] != channels:
@@ -58,7 +59,8 @@ def measure(source: Files, name: str, options: Input, channels: int, limit: int)
         if isinstance(source, bytes) and formats.sniff(source) == "zip":
             # Its headers are compressed too, so its size stands for them. A voxel mostly takes two bytes.
             size = sum(member.file_size for member in _members(zipfile.ZipFile(io.BytesIO(source)), limit))
-            return Header((size // 2, *[1] * (len(options.size or ()) - 1)), channels, 12)
+            rank = len(options.size or ())
+            return Header((math.ceil((size / 2 + 1) ** (1 / rank)),) * rank, channels, 12)
         parts = _parts(source, options, channels, limit)
         if len(parts) == 1:
             return _measure(parts[0], options, channels, limit)
@@ -110,7 +112,7 @@ def _parts(source: Files, options: Input, channels: int, limit: int) -> list[Seq
         return [files]
     if len(files) != channels:
         raise InputError(f"it is {len(files)} files, one for each channel, and the model takes {channels}")
-    return [_unzipped(f, limit) if isinstance(f, bytes) and _kind(f) == "zip" else [f] for f in files]
+    return [_unzipped(f, limit) or [f] if isinstance(f, bytes) and _kind(f) == "zip" else [f] for f in files]
 
 
 def _members(archive: zipfile.ZipFile, limit: int) -> list[zipfile.ZipInfo]:
@@ -136,6 +138,12 @@ def _unzipped(data: bytes, limit: int) -> list[bytes]:
     return [f for f in files if _kind(f) == "dicom"] or [f for f in files if _kind(f) in others]
 
 
+def _channel(files: Sequence[Any], options: Input, limit: int) -> Picture:
+    if _kind(files[0]) in formats.PICTURES and _measure(files, options, 1, limit).channels > 2:
+        raise InputError("several files make one case only as its channels, and these are colour pictures")
+    return _decode(files, options, 1, limit)
+
+
 def _stacked(pictures: list[Picture], limit: int) -> Picture:
     first = pictures[0]
     for number, other in enumerate(pictures):
@@ -151,7 +159,7 @@ def _stacked(pictures: list[Picture], limit: int) -> Picture:
 
 
 def _checked_kind(files: Sequence[Any], options: Input, channels: int) -> str:
-    kind, rank = _kind(files[0]) if files else None, len(options.size or ())
+    kind, rank = _kind(files[0]), len(options.size or ())
     if kind in formats.PICTURES and (rank == 3 or options.color is None):
         raise InputError(f"it is a picture, and the model takes {rank}-d arrays of {channels} channels")
     if kind in formats.VOLUMES and rank == 2:

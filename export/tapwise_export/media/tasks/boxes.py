@@ -47,7 +47,8 @@ def for_model(output: Output, outputs: Sequence[TensorSpec]) -> Output:
 
     if len(floats) == 1 and len(floats[0].shape) == 3:  # boxes and scores in one, as YOLO gives them
         return completed(replace(output, name=floats[0].name, boxes=floats[0].name))
-    places = output.boxes or only("boxes", [y for y in floats if y.shape[-1] == 4 and y.name != output.name])
+    fours = [y for y in floats if y.shape[-1] == 4 and y.name != output.name]  # four classes look the same
+    places = output.boxes or only("boxes", [y for y in fours if "box" in y.name.lower()] or fours)
     rows = by_name[places].shape[:-1]
     beside = [y for y in outputs if y.name != places and y.shape[: len(rows)] == rows]
     name = output.name or only("name", [y for y in beside if y in floats and len(y.shape) <= len(rows) + 1])

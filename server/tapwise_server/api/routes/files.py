@@ -94,7 +94,7 @@ class _Call:
             asked = {name: messages.Asked(False)}
             return messages.encode(version, None, asked, {name: prediction.array}).parts
 
-        work = Work(self.model, self.spec, self.context, encode, self.view == "overlay")
+        work = Work(self.model, self.spec, self.context, encode, self.view)
         (parts,) = await self.runner.predict(work, [(_BODY, files)])
         headers = [(b"tapwise-model-version", b"%d" % version.version), (b"vary", b"Accept")]
         return Answer(parts, [(b"content-type", FORMATS[kind].media_type.encode()), *headers])
@@ -142,7 +142,7 @@ class _Call:
         lead = "case " if entries[1:] else f"input {entries[0].name!r}"
         rows = enumerate(zip(*files.values(), strict=True))
         named = [(f"{lead}[{number}]", dict(zip(files, row, strict=True))) for number, row in rows]
-        work = Work(self.model, self.spec, self.context, encode, self.view == "overlay")
+        work = Work(self.model, self.spec, self.context, encode, self.view)
         results = np.array(await self.runner.predict(work, named), object)
         outputs = {name: results.reshape(entries[0].shape)}
         return await self.runner.in_thread(messages.encode, self.model.version, request.id, asked, outputs)
