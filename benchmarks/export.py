@@ -66,7 +66,8 @@ def _saved(folder: Path) -> Any:
 def _with_tapwise(_: str, folder: Path, quick: bool = False) -> dict[str, Any]:
     model, kwargs, dynamic, _ = _saved(folder)
     stages = Stages("Importing")
-    tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic, quick=quick, progress=stages)
+    path = folder / ("quick" if quick else "bundle")
+    tapwise.export(model, (), path, kwargs=kwargs, dynamic=dynamic, quick=quick, progress=stages)
     stages.stop()
     return {"seconds": sum(stages.seconds.values()), "peak MB": _peak_mb(), "stages": stages.seconds}
 

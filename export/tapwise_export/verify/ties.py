@@ -25,15 +25,13 @@ from tapwise_lowering.ir.graph import Graph, Node
 from tapwise_lowering.rules.aten.quantization import QUANTIZERS
 
 _QUANTIZERS = {*QUANTIZERS, "onnx.QuantizeLinear"}
-_NEAR = TOLERANCES["float32"]
-"""How close to a tie counts as on it, relative to the operand's largest value."""
 _SAME = 1e-6
 """One step, times its scale, may be rounded in two ways."""
 _MARGIN = 2
 """Ties that tip in both directions can add up to more than either direction alone."""
 
 Quantize = Callable[[Node, Callable[[Any], Any]], Any]
-"""Gives a quantiser's value. Its function quantises the operand, moved that many times `_NEAR`."""
+"""Gives a quantiser's value. Its function quantises the operand, moved by that many times its tolerance."""
 
 
 class Ties(NamedTuple):
@@ -51,10 +49,15 @@ class Ties(NamedTuple):
         )
 
 
+def _is_quantizer(node: Node) -> bool:
+    """One that a shape depends on is evaluated as the graph is traced, and cannot be steered."""
+    return node.op in _QUANTIZERS and not node.kwargs.get("static")
+
+
 def measure(source: Source, capture: Capture, among: Sequence[Probe], training: bool = False) -> Ties:
     """Raises if the graph differs from the source by more than ties."""
     graph = capture.graph
-    quantizers = {node.name: node for node in graph.nodes if node.op in _QUANTIZERS}
+    quantizers = {node.name: node for node in graph.nodes if _is_quantizer(node)}
     results = {spec.name: ref.name for spec, ref in zip(graph.outputs, graph.output_values, strict=True)}
     results |= {name: ref.name for name, ref in graph.updates.items() if training}
     tipped, values, tolerances = 0, 0, dict[str, float]()
@@ -63,6 +66,8 @@ def measure(source: Source, capture: Capture, among: Sequence[Probe], training: 
         counts = {}
 
         def steer(node: Node, quantize: Callable[[Any], Any]) -> Any:
+            if node.name not in theirs:  # inside one of an ONNX file's functions
+                return quantize(0)
             given = theirs[node.name].astype(np.float64)
             nearest = jnp.clip(given, quantize(-1), quantize(1))
             counts[node.name] = [
@@ -79,9 +84,10 @@ def measure(source: Source, capture: Capture, among: Sequence[Probe], training: 
 
     for probe in among if quantizers else ():
         theirs = source.values(probe.inputs, {*quantizers, *results.values()}, training)
-        given = {name: theirs[name] for name in quantizers}
+        given = {name: theirs[name] for name in quantizers if name in theirs}
         steered, counts, moved = run_once(both, capture.weights, [*probe.inputs.values()], given)
-        for name, node in quantizers.items():
+        for name in given:
+            node = quantizers[name]
             if beyond := counts[name][1]:
                 raise VerificationError(
                     f"XLA differs from the source in {beyond} values of {node.op} {node.origin()}, "
@@ -105,8 +111,8 @@ def _walk(graph: Graph, weights: Any, inputs: Sequence[Any], quantize: Quantize)
 
         def moved(by: Any, node: Node = node) -> Any:
             x = jnp.asarray(values[name := node.args[0].name])
-            distance = _NEAR * jnp.abs(x).max(initial=0, where=jnp.isfinite(x))
+            distance = TOLERANCES.get(x.dtype.name, 0) * jnp.abs(x).max(initial=0, where=jnp.isfinite(x))
             return run_node(node, ChainMap({name: (x + by * distance).astype(x.dtype)}, values))
 
-        values[node.name] = quantize(node, moved) if node.op in _QUANTIZERS else run_node(node, values)
+        values[node.name] = quantize(node, moved) if _is_quantizer(node) else run_node(node, values)
     return values

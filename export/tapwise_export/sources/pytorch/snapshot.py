@@ -69,6 +69,8 @@ class Place:
     def name_of(self, key: Any) -> str:
         if not self.has_attributes:
             return f"{self.name}[{key!r}]"
+        if str(key).isdigit():  # in a Sequential
+            return f"{self.name}[{key}]"
         return self.name if key in _TABLES else f"{self.name}.{key}"
 
     def changes(self) -> Iterator[Change]:
