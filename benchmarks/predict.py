@@ -36,11 +36,11 @@ def photos(count: int) -> list[bytes]:
     return [made[number % len(made)] for number in range(count)]
 
 
-def classifier(path: Path) -> Path:
+def classifier(path: Path, width: int) -> Path:
     import torch
     from torch import nn
 
-    widths = (3, 32, 64, 128, 256)
+    widths = (3, width, 2 * width, 4 * width, 8 * width)
     layers = [m for a, b in pairwise(widths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.ReLU())]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)).eval()
     processing = {"input": {"fit": "resize"}, "output": {"kind": "classes"}}
@@ -84,21 +84,21 @@ def job(client: tapwise.Client, worker: psutil.Process, folder: Path, count: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=int, default=20_000)
-    count = parser.parse_args().photos
+    parser.add_argument("--width", type=int, default=32, help="Of the model's first layer.")
+    count, width = (given := parser.parse_args()).photos, given.width
     with tempfile.TemporaryDirectory() as name:
-        bundle = in_new_process(classifier, (folder := Path(name)) / "classifier")
+        bundle = in_new_process(classifier, (folder := Path(name)) / "classifier", width)
         decoding, model = in_new_process(alone, bundle, min(count, _SAMPLE))
         print(f"Photos a second: decoding alone {decoding:,.0f}, the model alone {model:,.0f}")
         with serving(folder, "--no-worker") as (_, url), working(folder, 1, "--target=cpu") as workers:
             (client := tapwise.Client(url)).push(bundle, wait=True)
             (worker,) = workers.values()
             job(client, worker, folder, MAX_ROWS)  # which compiles
-            print("| Photos | A second | Of the slower | Peak MiB |\n|---|---|---|---|")
+            print("| Photos | A second | Of the slower | Of both in turn | Peak MiB |\n|---|---|---|---|---|")
             for photo_count in (count // 10, count):
                 speed, peak = job(client, worker, folder, photo_count)
-                print(
-                    f"| {photo_count:,} | {speed:,.0f} | {speed / min(decoding, model):.0%} | {peak >> 20} |"
-                )
+                shares = f"{speed / min(decoding, model):.0%} | {speed / decoding + speed / model:.0%}"
+                print(f"| {photo_count:,} | {speed:,.0f} | {shares} | {peak >> 20} |")
 
 
 if __name__ == "__main__":

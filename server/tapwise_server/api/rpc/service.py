@@ -200,6 +200,7 @@ async def serving(
     options = {
         "grpc.max_receive_message_length": min(settings.max_body_mb << 20, 2**31 - 1),
         "grpc.max_send_message_length": -1,
+        "grpc.http2.max_frame_size": 2**24 - 1,  # the most; a tensor in frames of 16 KiB takes more CPU
         "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
         "grpc.max_metadata_size": MAX_HEADER_BYTES,
         "grpc.max_allowed_incoming_connections": settings.max_connections,
