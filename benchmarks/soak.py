@@ -171,6 +171,7 @@ def mixed(
                     resident.append(server.memory_info().rss / 2**20)
                     stored.append(database_bytes(database) >> 10)
                 if number in events:
+                    connection.close()  # an event may outlast the server's keep-alive
                     events[number]()
 
     started_at = time.perf_counter()
@@ -189,7 +190,12 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
-    total, models = parser.parse_args().requests, [tiny()[0] for _ in range(2)]
+    parser.add_argument("--kills", type=int, default=3, help="Of workers. A short run has room for one.")
+    kills, total, models = (
+        parser.parse_args().kills,
+        parser.parse_args().requests,
+        [tiny()[0] for _ in range(2)],
+    )
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
         server, url = held.enter_context(serving(folder, "--no-worker", *LIMITS))
@@ -229,7 +235,7 @@ def main() -> None:
         for n in range(100, total, 1000):
             events[n] = lambda n=n: stalls.append(stallers.submit(stall, address, STALLS[n // 1000 % 3]))
         events |= {n: lambda: client.compile("m") for n in range(200, total, 5000)}
-        events |= {total * n // 4 + 1: partial(kill_a_worker, 13 + n) for n in (1, 2, 3)}
+        events |= {total * n // (kills + 1) + 1: partial(kill_a_worker, 13 + n) for n in range(1, kills + 1)}
         with health(address, "under that load and its compiles"):
             is_clean = mixed(address, cases, total, server, folder / "data/tapwise.db", events)
         ended = [each.result() for each in stalls]
