@@ -132,7 +132,7 @@ def _photo(picture: Picture) -> Image.Image:
 
 
 def _with_legend(image: Image.Image, legend: Legend, shortens: bool = True) -> NDArray[np.uint8]:
-    """In the top left corner, within half of the height. A thumbnail has no room for one."""
+    """At the bottom left, clear of boxes' captions, in at most half of the height. A thumbnail gets none."""
     pen, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(size := _text_size(image))
     line, gap = size * 3 // 2, size // 2
     room = (image.height // 2 - gap) // line
@@ -141,9 +141,10 @@ def _with_legend(image: Image.Image, legend: Legend, shortens: bool = True) -> N
         legend = [*legend[: room - 1], ((0, 0, 0, 0), f"and {len(legend) - room + 1} more")]
     if legend and len(legend) <= room:
         width = size + 3 * gap + max(pen.textlength(name, font) for _, name in legend)
-        pen.rectangle((0, 0, width, len(legend) * line + gap), (255, 255, 255, 215))
+        start = image.height - len(legend) * line - gap
+        pen.rectangle((0, start, width, image.height), (255, 255, 255, 215))
         for number, (color, name) in enumerate(legend):
-            top = gap + number * line
+            top = start + gap + number * line
             pen.rectangle((gap, top, gap + size, top + size), color)
             pen.text((size + 2 * gap, top), name, "black", font)
     return np.asarray(image)

@@ -44,7 +44,7 @@ def _read(data: bytes, rank: int, orientation: str | None, limit: int) -> LabelF
         volume = volumes.read(data, kind, orientation, limit)
         return LabelFile(volume.values, kind, affine=volume.nifti.affine)
     if kind not in formats.PICTURES:
-        raise InputError(f"it is {kind or 'of an unknown format'}; expected {formats.READABLE}")
+        raise InputError(f"it is {kind or 'of an unknown format'}; a label is a picture, NIfTI or .npy")
     image = photos.open_within(data, kind, limit)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "P":

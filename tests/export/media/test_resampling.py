@@ -104,7 +104,7 @@ def test_photos_of_like_sizes_share_a_devices_executables():
     rig, programs = unchanged((1, 3, 16, 16), "classes"), (device._resample, device._largest)
     rig(saved(Image.fromarray(pixels((70, 100)))), RESAMPLERS[-1])
     before = [program._cache_size() for program in programs]
-    for sides in ((65, 128), (127, 66), (99, 101)):
+    for sides in ((65, 128), (120, 70), (99, 101)):
         data = saved(Image.fromarray(pixels(sides)))
         assert (rig(data, RESAMPLERS[-1]).array != rig(data).array).mean() < 1e-3
     assert [program._cache_size() for program in programs] == before

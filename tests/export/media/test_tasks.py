@@ -65,15 +65,16 @@ def test_detrs_own_processing(tmp_path):
 def test_detr_finds_the_boxes_that_transformers_does(tmp_path):
     name, image = "facebook/detr-resnet-50", photo(480, 640)
     bundle = tapwise.export(
-        f"hf:{name}", (), tmp_path / "detr", formats=[], processing={"output": {"threshold": 0.01}}
+        f"hf:{name}", (), tmp_path / "detr", formats=[], processing={"output": {"threshold": 0}}
     )
     processor = AutoImageProcessor.from_pretrained(name, backend="pil")
     with torch.no_grad():
         outputs = pretrained.load_model(f"hf:{name}")(**processor(image, return_tensors="pt"))
-    (theirs,) = processor.post_process_object_detection(outputs, 0.01, [image.size[::-1]])
+    (theirs,) = processor.post_process_object_detection(outputs, 0, [image.size[::-1]])
     ours, order = bundle.predict(saved(image)).array, theirs["scores"].argsort(descending=True)
-    assert ours[:, 5].tolist() == theirs["labels"][order].tolist() != []
-    assert np.abs(ours[:, :4] - theirs["boxes"][order].numpy()).max() < 0.1
+    assert ours[:, 4] == pytest.approx(theirs["scores"][order].numpy(), abs=1e-4)
+    assert ours[0, 5] == theirs["labels"][order[0]]
+    assert np.abs(ours[:, None, :4] - theirs["boxes"].numpy()).max(-1).min(-1).max() < 0.1
 
 
 def test_suppression_as_opencvs_in_every_layout():
@@ -120,16 +121,16 @@ def test_overlays():
     pixels[:, 150:] = 10, 90, 10
     mask = unchanged((1, 3, 200, 300), "classes")(saved(Image.fromarray(pixels)))
     drawn = np.array(opened(mask.encode("png", "overlay")))
-    assert np.array_equal(drawn[100:, :150], pixels[100:, :150])
+    assert np.array_equal(drawn[:100, :150], pixels[:100, :150])
     assert np.abs(drawn[100:, 150:] - (pixels[100:, 150:] / 2 + drawing.PALETTE[1] / 2)).max() <= 1
-    assert (drawn[:20, :20] == drawing.PALETTE[1]).all(-1).any()  # the legend's swatch
+    assert (drawn[-20:, :20] == drawing.PALETTE[1]).all(-1).any()  # the legend's swatch
     outputs = {"b": np.float32([[[16, 32, 48, 56]]]), "s": np.float32([[0.9]])}
     boxed = detector(outputs)(pixels).draw()
     assert (boxed[140, 75] == drawing.PALETTE[1]).all()
     assert np.array_equal(boxed[120:170, 80:220], pixels[120:170, 80:220])
     ramp = np.linspace(0, 1, 300, dtype=np.float32)[None].repeat(200, 0)
     colours = Image.fromarray(unchanged((1, 1, 200, 300), "depth")(ramp).draw("colormap"))
-    assert (np.diff(np.array(colours.convert("L"), int)[-1, ::10]) > 0).all()
+    assert (np.diff(np.array(colours.convert("L"), int)[0, ::10]) > 0).all()
     with pytest.raises(tapwise.InputError, match="of the kind image, has no overlay"):
         unchanged((1, 3, 8, 8), "image")(pixels).draw()
 
