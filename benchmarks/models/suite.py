@@ -60,9 +60,9 @@ class SuperResolution(nn.Module):
 
 
 class _Field(nn.Module):
-    """A transformers model that gives one tensor."""
+    """A library's model that takes `x`, and gives one tensor."""
 
-    def __init__(self, model: Any, field: str) -> None:
+    def __init__(self, model: Any, field: str | slice) -> None:
         super().__init__()
         self.model, self.field = model, field
 
@@ -101,7 +101,7 @@ def _efficientnet() -> nn.Module:
     model = EfficientNetBN("efficientnet-b0", pretrained=False)
     model.drop_connect_rate, model._dropout.p = 0.0, 0.0
     model.set_swish(memory_efficient=False)
-    return model
+    return _Field(model, slice(None))
 
 
 class Entry(NamedTuple):
@@ -133,7 +133,8 @@ SUITE = {
     "ConvNeXt-T": Entry(_classifier("ConvNext"), (3, 200, 232)),
     "DenseNet-121": Entry(partial(_from_monai, "DenseNet121", **_IN_2D), (3, 197, 213)),
     "DeepLabV3": Entry(_segmenter("MobileViT", 21, output_stride=16), (3, 256, 320)),
-    "Swin-T": Entry(_classifier("Swin", drop_path_rate=0.0), (3, 224, 224)),
+    # torch.onnx.export fails on its fused attention.
+    "Swin-T": Entry(_classifier("Swin", drop_path_rate=0.0, attn_implementation="eager"), (3, 224, 224)),
     "DynUNet": Entry(partial(_from_monai, "DynUNet", **_IN_3D, **_DYNUNET), (1, 40, 56, 72), (1, 2)),
     "RegNet-Y": Entry(_classifier("RegNet"), (3, 193, 225)),
     "GLPN": Entry(

@@ -29,11 +29,6 @@ def bind(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any:
     return primitive.bind(*arrays, **primitive.get_bind_params(params))
 
 
-def comparable_params(equation: Any) -> list[tuple[str, Any]]:
-    """Their text is the same in every trace. A reducer is also there as a function, with an address."""
-    return sorted(item for item in equation.params.items() if item[0] != "computation")
-
-
 def part_of(
     closed: ClosedJaxpr, arguments: Sequence[Any], equations: Sequence[Any], results: Sequence[Any]
 ) -> ClosedJaxpr:

@@ -3,7 +3,8 @@
     trace            each node's rule, with the gradients if any are asked for
     microbatches     on a CPU, the same again for one core's share of the batch
     accuracy         on a TPU, its most accurate exponentials
-    rewriting        one walk that does layout, materialization, extremes and sums, and picks strategies
+    rewriting        one walk that carries the layout, and picks strategies
+    fusion           on a CPU, the float32 ops in generated kernels
     weight_folding   the work on weights alone, split off to be done at load
 
 A training step has a loss and an optimiser around its graph, and weights that change. It takes the same
@@ -16,7 +17,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
@@ -25,10 +25,10 @@ from tapwise_lowering import boundary, microbatches
 from tapwise_lowering.interpreter import interpret
 from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.ir.signature import shape_at
-from tapwise_lowering.kernels.taps.arrays import materialize
 from tapwise_lowering.options import Options
 from tapwise_lowering.passes import survey, weight_folding
 from tapwise_lowering.passes.accuracy import with_highest_accuracy
+from tapwise_lowering.passes.fusion.fuser import fuse
 from tapwise_lowering.passes.rewriting import Rewriter
 
 T = TypeVar("T")
@@ -82,10 +82,10 @@ def lower(graph: Graph, sizes: Mapping[str, int], options: Options, signature: S
     if options.on_cpu and not options.one_run and not signature.wrt:
         count = microbatches.count(graph, sizes, traced.jaxpr, signature.weights)
     if count > 1:
-        options = replace(options, microbatched=True)
+        options = replace(options, microbatches=count)
         traced = trace(graph, microbatches.sizes_of_one(graph, sizes, count), options, signature)
-    rewriter = Rewriter(options, folds_weights=True, gradients=len(signature.of))
-    optimize = jax.make_jaxpr(partial(_optimize, rewriter, traced.jaxpr))
+    rewriter = Rewriter(options, gradients=len(signature.of))
+    optimize = jax.make_jaxpr(partial(_optimize, rewriter, traced.jaxpr, len(signature.weights)))
     optimized = boundary.call(optimize, *traced.jaxpr.in_avals)
     prepare, main, prepared = weight_folding.split(optimized, [] if options.one_run else [*signature.weights])
     listing = partial(boundary.call, survey.survey, traced.jaxpr.jaxpr, graph.nodes, rewriter)
@@ -129,9 +129,7 @@ def inline(function: Callable[..., T], options: Options, *gradients: Any) -> T:
     Its arguments are the gradients that its backward pass starts from, if it has one.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*gradients)
-    results = _optimize(Rewriter(options, folds_weights=False, gradients=len(gradients)), closed, *gradients)
-    if options.on_cpu:  # flat, or a transposition is left for each reader to do
-        results = [materialize(x.ravel()).reshape(x.shape) for x in map(jnp.asarray, results)]
+    results = _optimize(Rewriter(options, gradients=len(gradients)), closed, 0, *gradients)
     tree: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return tree
 
@@ -148,7 +146,10 @@ def value_and_grad(
     return inline(both, options, np.float32(1))
 
 
-def _optimize(rewriter: Rewriter, closed: ClosedJaxpr, *arrays: Array) -> list[Array]:
+def _optimize(rewriter: Rewriter, closed: ClosedJaxpr, weights: int, *arrays: Array) -> list[Array]:
+    """The first of the arrays are `weights`, whose own work will be done at load."""
     if rewriter.options.platform == "tpu":
         closed = with_highest_accuracy(closed)
-    return rewriter.run(closed, arrays)
+    if rewriter.isa is None:
+        return rewriter.run(closed, arrays)
+    return fuse(partial(rewriter.run, closed), arrays, weights, rewriter.isa, rewriter.options.microbatches)

@@ -15,6 +15,7 @@ from tapwise_export.hardware import machine, tpus
 from tapwise_export.hardware.devices import Device
 from tapwise_export.hardware.targets import Target
 from tapwise_lowering import boundary
+from tapwise_lowering.codegen import host
 from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.rules import plugins
 
@@ -49,7 +50,7 @@ def toolchain(platform: str) -> dict[str, str]:
         "jaxlib": str(machine.version_of("jaxlib")),
         "compiler": machine.require_compiler(platform),
         "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
-        **({"cpu": machine.cpu_id()} if platform == "cpu" else {}),
+        **({"cpu": machine.cpu_id(), "kernels": host.kernels().description} if platform == "cpu" else {}),
         **({"cudnn": _cudnn()} if platform == "cuda" else {}),
         **({"LIBTPU_INIT_ARGS": tpus.libtpu_flags()} if platform == "tpu" else {}),
     }
@@ -73,7 +74,7 @@ def executable_key(program: Program, sizes: Mapping[str, int], target: Target) -
     )
 
 
-def step_key(traced: Any, microbatches: int, device: Device) -> str:
+def step_key(traced: Any, device: Device) -> str:
     """By the very text that XLA would compile, so no setting of a job can be left out of it."""
     platform, module = device.target.platform, boundary.to_stablehlo(traced)
     return _hash(
@@ -82,7 +83,7 @@ def step_key(traced: Any, microbatches: int, device: Device) -> str:
             "trees": [str(traced.in_tree), str(module.out_tree)],
             "target": device.target.name,
             "devices": device.count,
-            "options": options_for(platform, traced, microbatches=microbatches),
+            "options": options_for(platform),
             "toolchain": toolchain(platform),
         }
     )

@@ -12,32 +12,24 @@ from tapwise_export.compiler.program import Program
 from tapwise_export.compiler.runnable import Bound, Executable
 from tapwise_export.hardware.devices import CPU, Device
 from tapwise_lowering import boundary
+from tapwise_lowering.codegen import primitive
 from tapwise_lowering.lower import Lowered
-from tapwise_lowering.microbatches import core_count
 from tapwise_lowering.options import Pick
-from tapwise_lowering.passes import extremes
 from tapwise_lowering.passes.equations import with_scopes
 
 XlaOptions: TypeAlias = dict[str, Any]
 
-_YNNPACK = "xla_cpu_experimental_ynn_fusion_type"
-_SKIPPED = "xla_disable_hlo_passes"
 CPU_OPTIONS: XlaOptions = {
-    _YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",  # its convolutions are slower than Eigen's
-    # It would drop the barriers before fusion, which is what they are there to guide.
-    _SKIPPED: "cse_barrier_expander",
+    # YNNPACK's convolutions are slower than Eigen's, and its maxima drop a NaN.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
+    # One chain of ops ends before the next begins, which needs the least memory and keeps it in the cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-REDUCTION_OPTIONS: XlaOptions = {_YNNPACK: f"{CPU_OPTIONS[_YNNPACK]},LIBRARY_FUSION_TYPE_REDUCE"}
-MICROBATCH_OPTIONS: XlaOptions = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-"""On one core, finishing one chain of ops before the next keeps it in the cache."""
-BUSY_OPTIONS: XlaOptions = {_SKIPPED: f"{CPU_OPTIONS[_SKIPPED]},cpu-parallel-task-assigner"}
-"""With a microbatch on every core, a loop that is split among them only waits."""
 ONE_RUN_OPTIONS: XlaOptions = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
-    **MICROBATCH_OPTIONS,  # which also needs the least memory
 }
 AUTOTUNED_OPTIONS: XlaOptions = {"xla_gpu_autotune_level": 4}
 """XLA's default, stated so that no XLA_FLAGS can turn it off."""
@@ -97,7 +89,7 @@ class LocalCompiler:
 def build(lowered: Lowered, handle: Any, compile_traced: Callable[..., Any]) -> Executable:
     """`compile_traced` takes what `compile_for` takes after the platform."""
     return Executable(
-        compile_traced(trace_on(handle, lowered.main), microbatches=lowered.microbatches),
+        compile_traced(trace_on(handle, lowered.main)),
         compile_traced(trace_on(handle, lowered.prepare), one_run=True) if lowered.prepared else None,
         lowered.prepared,
         lowered.weights,
@@ -111,18 +103,14 @@ def trace_on(handle: Any, closed: ClosedJaxpr) -> jax.stages.Traced:
     return boundary.trace(jaxpr_as_fun(closed), *arguments, keep_unused=True)
 
 
-def compile_for(
-    platform: str, traced: Any, one_run: bool = False, microbatches: int = 1, autotuned: bool = False
-) -> Any:
-    """With the platform's options. Only a GPU's kernels can be `autotuned`."""
-    options = AUTOTUNED_OPTIONS if autotuned else options_for(platform, traced, one_run, microbatches)
-    return boundary.compile(traced, options)
+def compile_for(platform: str, traced: Any, one_run: bool = False, autotuned: bool = False) -> Any:
+    """With the platform's options, and any generated kernels. Only a GPU's kernels can be `autotuned`."""
+    primitive.register(primitive.library_of(traced.jaxpr.jaxpr))
+    return boundary.compile(traced, AUTOTUNED_OPTIONS if autotuned else options_for(platform, one_run))
 
 
-def options_for(platform: str, traced: Any, one_run: bool = False, microbatches: int = 1) -> XlaOptions:
-    if platform == "cpu":
-        return cpu_options(one_run, extremes.are_safe(traced.jaxpr.jaxpr), microbatches)
-    return OPTIONS[platform]
+def options_for(platform: str, one_run: bool = False) -> XlaOptions:
+    return cpu_options(one_run) if platform == "cpu" else OPTIONS[platform]
 
 
 def may_autotune(program: Program, lowered: Lowered) -> bool:
@@ -139,11 +127,9 @@ def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @cache
-def cpu_options(one_run: bool = False, reductions: bool = False, microbatches: int = 1) -> XlaOptions:
+def cpu_options(one_run: bool = False) -> XlaOptions:
     """Those of the options that this XLA has."""
-    wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {}) | (REDUCTION_OPTIONS if reductions else {})
-    if microbatches > 1:
-        wanted |= MICROBATCH_OPTIONS | (BUSY_OPTIONS if microbatches >= core_count() else {})
+    wanted = CPU_OPTIONS | (ONE_RUN_OPTIONS if one_run else {})
     return (
         wanted if _are_known(wanted) else {n: value for n, value in wanted.items() if _are_known({n: value})}
     )

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.experimental import serialize_executable
+from jax.extend.core import ClosedJaxpr
 
 from tapwise_export.compat.jax import deserialize_on
+from tapwise_lowering.codegen import primitive
 
 
-def serialized(compiled: Any) -> Any:
-    """What `loaded` takes. It can be pickled."""
-    return serialize_executable.serialize(compiled)
+def serialized(compiled: Any, closed: ClosedJaxpr) -> Any:
+    """What `loaded` takes, with the object code of the function's generated kernels. It can be pickled."""
+    return *serialize_executable.serialize(compiled), primitive.library_of(closed.jaxpr)
 
 
 def loaded(parts: Any, handles: Sequence[Any]) -> Any:
     """Only for what Tapwise itself compiled: it is a pickle of native code."""
-    (native, in_tree, out_tree), first = parts, handles[0]
+    (native, in_tree, out_tree, kernels), first = parts, handles[0]
+    primitive.register(kernels)
     if first == first.client.devices()[0]:
         return serialize_executable.deserialize_and_load(native, in_tree, out_tree, first.client, handles)
     (replica,) = handles  # a program for several devices starts at the first

@@ -28,10 +28,10 @@ class StepCompiler:
     compiled: int = 0
     """How many executables the cache did not have."""
 
-    def __call__(self, traced: Any, microbatches: int = 1) -> Any:
+    def __call__(self, traced: Any) -> Any:
         if self.cache is None:
-            return self._compile(traced, microbatches)
-        key = keys.step_key(traced, microbatches, self.device)
+            return self._compile(traced)
+        key = keys.step_key(traced, self.device)
         with self.cache.claim(key):
             if report := self.cache.find(key):
                 self.device.check_budget(report.peak_memory_bytes, _WHAT, _REMEDY)
@@ -40,14 +40,14 @@ class StepCompiler:
                     with executable.loading():
                         return boundary.call(serialization.loaded, pickle.loads(payload), self.device.handles)
             started = time.perf_counter()
-            compiled = self._compile(traced, microbatches)
-            payload = pickle.dumps(serialization.serialized(compiled))
+            compiled = self._compile(traced)
+            payload = pickle.dumps(serialization.serialized(compiled, traced.jaxpr))
             seconds, peak = time.perf_counter() - started, executable.peak_memory(compiled)
             report = executable.new_report(key, payload, self.device, TRAINING, self.precision, seconds, peak)
             self.cache.put(payload, replace(report, verdict=_VERDICT))
         self.device.check_budget(peak, _WHAT, _REMEDY)
         return compiled
 
-    def _compile(self, traced: Any, microbatches: int) -> Any:
+    def _compile(self, traced: Any) -> Any:
         self.compiled += 1
-        return executable.compile_traced(self.device, _WHAT, _REMEDY, traced, microbatches=microbatches)
+        return executable.compile_traced(self.device, _WHAT, _REMEDY, traced)

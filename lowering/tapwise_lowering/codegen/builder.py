@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeAlias
@@ -76,6 +77,13 @@ def _signature(parameters: Parameters, result: type[Value] | None) -> Any:
     return ir.FunctionType(_TYPES[result], [_TYPES[kind] for kind in parameters])
 
 
+def _retyped(pointer: Any, kind: Any) -> Any:
+    """LLVM's pointers have no pointee, but llvmlite's own checks go by one, and its casts leave it."""
+    alias = copy(pointer)
+    alias.type = kind
+    return alias
+
+
 class Variable(Generic[V]):
     """A value that a loop or a branch changes. LLVM keeps it in a register."""
 
@@ -131,7 +139,7 @@ class Builder:
         return self._pointer(slots).of(element)
 
     def _pointer(self, llvm: Any) -> Pointer:
-        return Pointer(self.code, self.code.bitcast(llvm, POINTER))
+        return Pointer(self.code, _retyped(llvm, POINTER))
 
     def static(self, size: Any, data: bytes | None = None) -> Pointer:
         """Bytes that live as long as the code: constant `data`, or zeros that may be changed."""
@@ -164,7 +172,7 @@ class Builder:
         elif isinstance(callee, str):
             function = self.module.declare(callee, parameters, result)
         else:
-            function = self.code.bitcast(callee.llvm, _signature(parameters, result).as_pointer())
+            function = _retyped(callee.llvm, _signature(parameters, result).as_pointer())
         returned = self.code.call(function, [value.llvm for value in values])
         return result and result(self.code, returned)
 

@@ -87,5 +87,7 @@ def by_products(
         # The draws of `bernoulli` in 64-bit mode, without its float64.
         is_dropped = (jax.random.bits(key, terms.shape, np.uint64) >> 12) < math.ceil(share * 2**52)
         terms = jnp.where(is_dropped, 0, terms / (1 - share))
+    if options.on_cpu:  # one kernel has a row of scores from the first product to the second
+        return multiply(jnp.matmul, terms * (1 / sums), values, options).astype(dtype)
     # Dividing last touches a row of values, and not one of scores.
     return (multiply(jnp.matmul, terms.astype(values.dtype), values, options) * (1 / sums)).astype(dtype)

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-
-from tapwise_lowering.kernels.scopes import NAN_ASIDE
 
 
 def _less_the_top(x: Array, top: Array) -> Array:
@@ -20,8 +17,7 @@ def _less_the_top(x: Array, top: Array) -> Array:
 
 def top_of(x: Array, axis: Any) -> Array:
     """What to subtract before an exponential."""
-    with jax.named_scope(NAN_ASIDE):
-        return lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
+    return lax.stop_gradient(x.max(axis, keepdims=True, initial=-np.inf))
 
 
 def log_sum_exp(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:

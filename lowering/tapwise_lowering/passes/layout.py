@@ -10,12 +10,8 @@ from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
-from tapwise_lowering.kernels.convolution.product import quicker_exchanged
-from tapwise_lowering.kernels.taps.arrays import along, materialize, take
 
 Order = tuple[int, ...]
 
@@ -167,34 +163,11 @@ def _pad(bind: Bind, x: View, value: View, *, padding_config: Sequence[Any]) -> 
     return x._replace(array=bind(x.array, value.array, padding_config=_reordered(padding_config, x.order)))
 
 
-@_rule("pad", on=["cpu"])
-def _pad_by_gathers(bind: Bind, x: View, value: View, *, padding_config: Sequence[Any]) -> View:
-    array, config = x.array, list(_reordered(padding_config, x.order))
-    # Zeros between samples, as in a strided slice's gradient, vectorise only as a gather.
-    for axis, (before, after, between) in enumerate(config[:-1]):
-        if between and (size := array.shape[axis]):
-            at, gap = np.divmod(
-                np.arange((size - 1) * (between + 1) + 1 + before + after) - before, between + 1
-            )
-            used = along((gap == 0) & (at >= 0) & (at < size), array, axis)
-            array, config[axis] = (
-                jnp.where(used, take(array, at.clip(0, size - 1), axis), value.array),
-                (0, 0, 0),
-            )
-    return x._replace(array=bind(array, value.array, padding_config=tuple(config)))
-
-
 @_rule("concatenate")
 def _concatenate(bind: Bind, *views: View, dimension: int) -> View:
     leader = _leader(views)
     joined = bind(*(v.arranged(leader.order) for v in views), dimension=leader.place(dimension))
     return View(joined, leader.order, leader.say)
-
-
-@_rule("concatenate", on=["cpu"])
-def _materialized_concatenate(bind: Bind, *views: View, dimension: int) -> View:
-    joined: View = _concatenate(bind, *views, dimension=dimension)
-    return joined._replace(array=materialize(joined.array))
 
 
 @_rule("split")
@@ -207,14 +180,6 @@ def _taps(bind: Bind, x: View, *, passes: Sequence[Any], **_: Any) -> View:
     rank = len(x.order)
     moved = tuple(one._replace(axis=x.place(one.axis % rank) - rank) for one in passes)
     return x._replace(array=bind(x.array, passes=moved))
-
-
-@_rule("taps", on=["cpu"])
-def _materialized_taps(bind: Bind, x: View, *, passes: Sequence[Any], transposed: bool) -> View:
-    """Sums of taps get loops of their own. Fused with their neighbours, XLA stores each gather apart."""
-    copies = not transposed and all(one.map.copies for one in passes)
-    y: View = _taps(bind, x if copies else x._replace(array=materialize(x.array)), passes=passes)
-    return y if copies else y._replace(array=materialize(y.array))
 
 
 class _Matrices(NamedTuple):
@@ -231,14 +196,12 @@ def _matrices(view: View, batch: Order, summed: Order) -> _Matrices:
     innermost = next((axis for axis in reversed(view.order) if view.shape[axis] > 1), None)
     parts = [batch] * bool(batch) + ([summed, free] if innermost in free else [free, summed])
     order, sizes = sum(parts, ()), [math.prod(_reordered(view.shape, part)) for part in parts]
-    array = lax.reshape(view.arranged(order), sizes)
-    # What has to move is stored in any case, and a barrier would have it copied twice.
-    return _Matrices(array if view.moves(order) else materialize(array), free, innermost in free)
+    return _Matrices(lax.reshape(view.arranged(order), sizes), free, innermost in free)
 
 
 @_rule("dot_general", on=["cpu"])
 def _product(bind: Bind, a: View, b: View, *, dimension_numbers: Any, **_: Any) -> View:
-    """Operands and result are materialized, or YNNPACK takes their neighbours into its one slow loop."""
+    """As one product of matrices, which lie as they are."""
 
     def as_in_a(pair: Sequence[Order]) -> tuple[Order, Order]:
         numbers = sorted(range(len(pair[0])), key=lambda number: a.place(pair[0][number]))
@@ -250,11 +213,11 @@ def _product(bind: Bind, a: View, b: View, *, dimension_numbers: Any, **_: Any) 
     named += [(side, axis) for side, each in enumerate((left, right)) for axis in sorted(each.free)]
     sides = [(0, left), (1, right)]
     # A first operand is fastest with its sum last.
-    if left.summed_first and (not right.summed_first or quicker_exchanged(left.array, right.array)):
+    if left.summed_first and not right.summed_first:
         sides.reverse()
     shared = (0,) if batch[0] else ()
     numbers = tuple((len(shared) + (not each.summed_first),) for _, each in sides), (shared, shared)
-    y = materialize(bind(*(each.array for _, each in sides), dimension_numbers=numbers))
+    y = bind(*(each.array for _, each in sides), dimension_numbers=numbers)
     lying = [(0, axis) for axis in batch[0]] + [(side, axis) for side, each in sides for axis in each.free]
     y = lax.reshape(y, [(a, b)[side].shape[axis] for side, axis in lying])
     return View(y, tuple(map(named.index, lying)), COMPUTED)

@@ -1,7 +1,6 @@
 """Goes through a traced function once more: in its best layout, and with a strategy for each kernel."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,24 +10,30 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering import compat
-from tapwise_lowering.kernels.convolution.chooser import Chooser
-from tapwise_lowering.kernels.convolution.primitive import convolution_p
+from tapwise_lowering.codegen import host, plans
+from tapwise_lowering.ir.dtypes import FLOAT32
+from tapwise_lowering.kernels.convolution.layer import Layer, Role
+from tapwise_lowering.kernels.convolution.primitive import XLA, convolution_p, convolve
 from tapwise_lowering.kernels.taps import lower
 from tapwise_lowering.kernels.taps.primitive import taps_p
-from tapwise_lowering.options import Options
-from tapwise_lowering.passes import extremes, layout, materialization, sums
+from tapwise_lowering.options import Candidate, Options
+from tapwise_lowering.passes import layout
 from tapwise_lowering.passes.equations import needed, variables
+from tapwise_lowering.passes.fusion.graph import LEFT_TO_XLA, reads_through
 from tapwise_lowering.passes.layout import COMPUTED, GIVEN, View
-from tapwise_lowering.passes.materialization import Value
+
+GENERATED = "generated"
+"""The strategy of a resize or a pad that a generated kernel reads through."""
 
 
 class Rewriter:
     """For one function, whose last arguments are the `gradients` that its backward pass starts from."""
 
-    def __init__(self, options: Options, folds_weights: bool, gradients: int) -> None:
+    def __init__(self, options: Options, gradients: int) -> None:
         assert options.platform, "the passes are for one platform"
         self.options, self.platform, self._gradients = options, options.platform, gradients
-        self._chooser = Chooser(options.fast_math, folds_weights, options.microbatched)
+        self.isa = host.kernels().isa if options.on_cpu and not options.sharded else None
+        """Of the kernels that will be generated, if any."""
         self.strategies: dict[Any, str] = {}
         """The variable that each kernel gives → the kernel's strategy."""
         self.backward: set[Any] = set()
@@ -39,61 +44,64 @@ class Rewriter:
         for equation in closed.jaxpr.eqns:
             if not self.backward.isdisjoint(variables(equation.invars)):
                 self.backward.update(equation.outvars)
-        return [y.view.arranged() for y in self._run(closed, [Value(View.of(x, GIVEN)) for x in arrays])]
+        return [y.arranged() for y in self._run(closed, [View.of(x, GIVEN) for x in arrays])]
 
-    def _run(
-        self, closed: ClosedJaxpr, arguments: Sequence[Value], outer: str = "", in_backward: bool = False
-    ) -> list[Value]:
-        """Within a call, `outer` has the scopes around it."""
+    def _run(self, closed: ClosedJaxpr, arguments: Sequence[View]) -> list[View]:
         jaxpr = closed.jaxpr
-        given = [*(Value(View.of(x, GIVEN)) for x in closed.consts), *arguments]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-        equations = needed(jaxpr.eqns, jaxpr.outvars)
-        readers = Counter(var for equation in equations for var in variables(equation.invars))
+        given = [*(View.of(x, GIVEN) for x in closed.consts), *arguments]
+        views = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
-        def read(atom: Any) -> Value:
-            return Value(View.of(atom.val)) if isinstance(atom, Literal) else values[atom]
+        def read(atom: Any) -> View:
+            return View.of(atom.val) if isinstance(atom, Literal) else views[atom]
 
-        for equation in equations:
-            own = compat.scope_of(equation)
-            backward = in_backward or not self.backward.isdisjoint(equation.outvars)
-            with jax.named_scope(own) if own else nullcontext():
-                results = self._equation(equation, [*map(read, equation.invars)], f"{outer}/{own}", backward)
-            for var, value in zip(equation.outvars, results, strict=True):
-                # Within a call, such as a ReLU, the readers of a value end in one loop.
-                values[var] = materialization.shared(value) if readers[var] > 1 and not outer else value
+        for equation in needed(jaxpr.eqns, jaxpr.outvars):
+            with jax.named_scope(own) if (own := compat.scope_of(equation)) else nullcontext():
+                results = self._equation(equation, [*map(read, equation.invars)])
+            views.update(zip(equation.outvars, results, strict=True))
         return [*map(read, jaxpr.outvars)]
 
-    def _equation(self, equation: Any, values: list[Value], scopes: str, backward: bool) -> list[Value]:
+    def _equation(self, equation: Any, views: list[View]) -> list[View]:
         if (callee := compat.callee(equation)) is not None:
-            return self._run(callee, values, scopes, backward)
-        primitive, on_cpu, views = equation.primitive, self.options.on_cpu, [x.view for x in values]
-        bind: Callable[..., Any] = partial(self._bind, equation)
-        if on_cpu and primitive.name in extremes.GUARDED and extremes.at_risk(equation, scopes):
-            bind = partial(extremes.keeping_nan, bind)
-        if on_cpu and primitive.name == "reduce_sum" and not self.options.sharded:
-            bind = sums.summed
-        if primitive.name in (rules := layout.RULES.get(self.platform, {})):
-            rule = partial(rules[primitive.name], bind, **equation.params)
-            if on_cpu and primitive.name in layout.ELEMENTWISE:
-                return [materialization.elementwise(rule, values, backward)]
-            if primitive.name == "dot_general":
-                materialization.mark_stored(values)
-            return [*map(Value, rule(*views) if primitive.multiple_results else [rule(*views)])]
+            return self._run(callee, views)
+        primitive, bind = equation.primitive, partial(self._bind, equation)
+        if rule := layout.RULES.get(self.platform, {}).get(primitive.name):
+            made = rule(bind, *views, **equation.params)
+            return list(made) if primitive.multiple_results else [made]
         results = bind(*(view.arranged() for view in views))
         convolves = primitive in (convolution_p, lax.conv_general_dilated_p)
         say = COMPUTED if convolves else GIVEN * any(view.say for view in views)
-        return [Value(View.of(y, say)) for y in (results if primitive.multiple_results else [results])]
+        return [View.of(y, say) for y in (results if primitive.multiple_results else [results])]
 
     def _bind(self, equation: Any, *arrays: Array, **changed: Any) -> Any:
         primitive, params, pick = equation.primitive, equation.params | changed, self.options.pick
         if primitive is convolution_p:
-            candidates = self._chooser.ranked(**params)
+            candidates = self._of_convolution(params["layer"], params["role"])
         elif primitive is taps_p:
-            candidates = lower.candidates(*arrays, **params, platform=self.platform, count=self.options.plans)
+            candidates = self._of_taps(*arrays, **params)
         else:
+            if primitive is lax.pad_p and self.isa and equation.outvars[0].aval.dtype == FLOAT32:
+                self.strategies[equation.outvars[0]] = GENERATED
             return compat.bind(primitive, arrays, params)
         kernel = (*params.values(), *((x.shape, x.dtype) for x in arrays))
         chosen = pick(kernel, candidates, arrays) if pick else candidates[0]
         self.strategies[equation.outvars[0]] = chosen.name
         return chosen.run(*arrays)
+
+    def _of_convolution(self, layer: Layer, role: Role) -> list[Candidate]:
+        fitting = plans.of_convolution(self.isa, layer, role) if self.isa else {}
+        costs = {
+            n: plan.cycles for n, plan in fitting.items() if self.options.fast_math or n != plans.WINOGRAD
+        }
+        return [
+            Candidate(name, cost, partial(convolve, layer=layer, role=role, strategy=name))
+            for name, cost in sorted((costs or {XLA: 1}).items(), key=lambda each: each[1])
+        ]
+
+    def _of_taps(self, x: Array, **params: Any) -> list[Candidate]:
+        generated = [Candidate(GENERATED, 1, partial(taps_p.bind, **params))]
+        if not (self.isa and reads_through(x, **params)):
+            generated = []
+        others = lower.candidates(
+            x, **params, platform=self.platform, count=self.options.plans - len(generated)
+        )
+        return generated + [each._replace(run=jax.named_scope(LEFT_TO_XLA)(each.run)) for each in others]

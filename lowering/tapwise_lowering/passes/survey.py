@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tapwise_lowering.ir.graph import Node
-from tapwise_lowering.kernels.convolution.primitive import convolution_p, unchosen
+from tapwise_lowering.kernels.convolution.primitive import XLA, convolution_p
 from tapwise_lowering.kernels.taps.lower import candidates
 from tapwise_lowering.kernels.taps.primitive import taps_p
 from tapwise_lowering.passes.equations import needed, with_inner
@@ -52,14 +52,15 @@ def survey(jaxpr: Any, nodes: Sequence[Node], rewriter: Rewriter) -> Survey:
             continue
         params, strategy = equation.params, rewriter.strategies.get(equation.outvars[0])
         if equation.primitive is convolution_p:
-            strategy = strategy or unchosen(**params).name
+            strategy = strategy or XLA
             convolutions.append(Convolution(node.name, node.module, str(params["role"]), strategy))
             continue
         if equation.primitive is taps_p:
             x, transposed = equation.invars[0].aval, params["transposed"]
             strategy = strategy or candidates(x, **params, platform=rewriter.platform, count=1)[0].name
         elif equation.primitive.name == "pad" and node.op in _CONSTANT_PADS:
-            transposed, strategy = not rewriter.backward.isdisjoint(top.outvars), "XLA's own pad"
+            transposed = not rewriter.backward.isdisjoint(top.outvars)
+            strategy = strategy or "XLA's own pad"
         else:
             continue
         shape, result = (list(variables[0].aval.shape) for variables in (equation.invars, equation.outvars))

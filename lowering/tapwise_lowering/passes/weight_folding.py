@@ -39,9 +39,8 @@ def _constant(value: Any, aval: Any) -> _Known:
 def _stays(equation: Any, source: int) -> bool:
     size = sum(var.aval.size for var in equation.outvars)
     spreads = equation.primitive.name == "broadcast_in_dim" and size > equation.invars[0].aval.size
-    # A function's text leaves its constants out, so it would make no sound name. A plain reducer has none.
-    reduces = equation.primitive.name == "reduce"
-    calls = any(not reduces or inner.constvars for inner in jaxprs_in_params(equation.params))
+    # A function's text leaves its constants out, so it would make no sound name.
+    calls = any(True for _ in jaxprs_in_params(equation.params))
     return bool(source and (spreads or size > MAX_GROWTH * source)) or calls or bool(equation.effects)
 
 
@@ -61,7 +60,7 @@ def split(closed: ClosedJaxpr, weights: Sequence[str]) -> tuple[ClosedJaxpr, Clo
         if ready is None or _stays(equation, source):
             later += [atom for atom in equation.invars if not isinstance(atom, Literal) and atom in known]
             continue
-        name = _hash(equation.primitive.name, compat.comparable_params(equation), *(o.name for o in ready))
+        name = _hash(equation.primitive.name, sorted(equation.params.items()), *(o.name for o in ready))
         worked = bool(source) and (equation.primitive.name not in _FREE or any(o.worked for o in ready))
         for number, var in enumerate(equation.outvars):
             known[var] = _Known(f"{name}.{number}", source, worked)

@@ -53,9 +53,9 @@ class Microbatched:
         }
         divisors = build(boundary.trace(step.divisors, batch))
         traced = boundary.trace(
-            step.with_options(microbatched=True).gradients, state, fixed, rows, controls, divisors.out_info
+            step.with_options(microbatches=count).gradients, state, fixed, rows, controls, divisors.out_info
         )
-        gradients = build(traced, microbatches=count)
+        gradients = build(traced)
         found = gradients.out_info
         add = boundary.trace(partial(jax.tree.map, jnp.add), found, found, donate_argnums=0)
         update = boundary.trace(step.update, state, found, controls, donate_argnums=0)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from tapwise_lowering.kernels.scopes import NAN_ASIDE
 from tapwise_lowering.kernels.taps.arrays import materialize
 from tapwise_server.training.recipe import Optimizer, Recipe
 
@@ -76,7 +75,6 @@ def _squares(gradient: Array) -> Array:
     return materialize(jnp.square(materialize(gradient)).sum(range(1, gradient.ndim))).sum()
 
 
-@jax.named_scope(NAN_ASIDE)  # a NaN shows in the norm, which ends the job
 def clipped(gradients: Any, recipe: Recipe) -> tuple[Any, Array]:
     """Also the norm before clipping."""
     norm = jnp.sqrt(sum(map(_squares, jax.tree.leaves(gradients))))

@@ -15,8 +15,8 @@ from tapwise_lowering.options import platform_of
 from tapwise_server.training import loss_scale, microbatched
 from tapwise_server.training.step import Arrays, Controls, State, Step, Tensors
 
-Compile = Callable[..., Any]
-"""From what `boundary.trace` gives, and any `microbatches=`, to an executable."""
+Compile = Callable[[Any], Any]
+"""From what `boundary.trace` gives to an executable."""
 OPTIMIZER = "optimizer:"
 """In a checkpoint, before all that is not a weight."""
 

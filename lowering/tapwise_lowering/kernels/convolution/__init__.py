@@ -1,1 +1,1 @@
-"""Float32 convolutions for the CPU, channels last, with a strategy for each layer and direction."""
+"""Float32 convolutions for the CPU, channels last. Each of the three products of a layer is one primitive."""

@@ -2,16 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
-from operator import mul
 from typing import Any
 
 import jax
-import numpy as np
-from jax import Array, lax
-
-from tapwise_lowering.kernels.taps.arrays import total
+from jax import Array
 
 Ints = tuple[int, ...]
 
@@ -64,10 +60,6 @@ class Layer:
     def taps(self) -> int:
         return math.prod(self.window)
 
-    @property
-    def unit_steps(self) -> bool:
-        return max(*self.strides, *self.dilation) == 1
-
     def shape(self, role: Role) -> Ints:
         return {
             Role.OUTPUT: (self.batch, *self.counts, self.outputs),
@@ -75,51 +67,8 @@ class Layer:
             Role.FILTER: (self.outputs, self.channels // self.groups, *self.window),
         }[role]
 
-    def mirrored(self) -> "Layer":
-        """With strides of 1, the layer from the output's gradient to the input's."""
-        margins = zip(self.spans, self.padding, strict=True)
-        return replace(
-            self,
-            sizes=self.counts,
-            channels=self.outputs,
-            outputs=self.channels,
-            padding=tuple((span - 1 - before, span - 1 - after) for span, (before, after) in margins),
-        )
-
-    def padded(self, x: Array, counts: Ints | None = None) -> Array:
-        """With just the samples that these many windows cover."""
-        axes = zip(self.sizes, self.padding, self.spans, self.strides, counts or self.counts, strict=True)
-        pads = [(pad[0], (n - 1) * step + span - size - pad[0], 0) for size, pad, span, step, n in axes]
-        return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
-
-    def places(self, padded: Array) -> Array:
-        """[batch, *counts, *window]: the number of the pixel that each window holds at each place."""
-        pitches = [math.prod(padded.shape[axis + 1 : -1]) for axis in range(self.rank + 1)]
-        steps = [*map(mul, pitches, (1, *self.strides)), *map(mul, pitches[1:], self.dilation)]
-        shape = (self.batch, *self.counts, *self.window)
-        return total(lax.broadcasted_iota(np.int32, shape, axis) * step for axis, step in enumerate(steps))
-
-    def under(self, padded: Array, place: Ints) -> Array:
-        """What every window holds at one of its places."""
-        starts = [at * d for at, d in zip(place, self.dilation, strict=True)]
-        stops = [
-            at + (n - 1) * step + 1 for at, n, step in zip(starts, self.counts, self.strides, strict=True)
-        ]
-        return lax.slice(
-            padded, (0, *starts, 0), (len(padded), *stops, padded.shape[-1]), (1, *self.strides, 1)
-        )
-
 
 def transpose(linear: Callable[[Array], Array], shape: Ints, cotangent: Array) -> Array:
     like: Any = jax.ShapeDtypeStruct(shape, cotangent.dtype)
     result: Array = jax.linear_transpose(linear, like)(cotangent)[0]
     return result
-
-
-def in_role(convolve: Callable[[Array, Array], Array], layer: Layer, role: Role, a: Array, b: Array) -> Array:
-    """Any role, from a function that computes the output."""
-    if role == Role.INPUT:
-        return transpose(lambda x: convolve(x, b), layer.shape(role), a)
-    if role == Role.FILTER:
-        return transpose(lambda weight: convolve(a, weight), layer.shape(role), b)
-    return convolve(a, b)

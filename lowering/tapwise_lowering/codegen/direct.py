@@ -1,0 +1,355 @@
+"""Matrix products and direct convolutions: grouped, depthwise, dilated and transposed, with an epilogue."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tapwise_lowering.codegen.builder import Builder
+from tapwise_lowering.codegen.formula import LOAD, Columns, Formula, Load, Row, Source, round_up
+from tapwise_lowering.codegen.kernel import LINE, Kernel, Task, ceil_div, dot, even_part, pitches_of, unravel
+from tapwise_lowering.codegen.patch import (
+    Axis,
+    Block,
+    Patch,
+    Sizes,
+    cheapest,
+    nest,
+    pixel_pitch,
+    staging_cycles,
+)
+from tapwise_lowering.codegen.tile import MAX_HEIGHT, Panels, Runs, Tile
+from tapwise_lowering.codegen.values import I32, Index, Int, Pointer
+
+CHUNK = 48 << 10
+"""Floats of the filter that one task works with. They stay in the second-level cache, beside the patch."""
+PATCH = 96 << 10
+MAX_UNITS = 1024
+MAX_COLUMNS = 256
+"""Of one task, so that a tile's sums stay in the first-level cache until the epilogue."""
+
+
+class Taps(NamedTuple):
+    """How the filter meets one axis."""
+
+    window: int
+    slots: tuple[tuple[tuple[int, int], ...], ...]
+    """For each of a unit's outputs, the pairs to multiply: a place in the unit, and one in the window."""
+
+
+ONE_TAP = Taps(1, (((0, 0),),))
+
+
+@dataclass(frozen=True)
+class Direct(Kernel):
+    """Its last input is the packed filter. A task is one block of outputs, for one chunk of the panels."""
+
+    axes: tuple[Axis, ...]
+    taps: tuple[Taps, ...]
+    channels: int
+    panels: Panels
+    source: Source
+    epilogue: Formula
+    lanewise: bool = False
+    """Whether each output channel comes from its own input channel alone."""
+    batched: bool = False
+    """Whether each index of the first axis has a filter of its own."""
+    height: int = 1
+
+    def planned(self) -> tuple[Self, float]:
+        """With its blocks and its tiles' height, and about how many cycles it takes."""
+        axes = self.axes[1:] if self.batched else self.axes
+        blocked, cycles = cheapest(axes, self._cycles)
+        units = math.prod(axis.block for axis in blocked)
+        height = min(self.panels.heights, key=lambda h: self._tile_cycles(units, h))
+        return replace(self, axes=(*self.axes[: self.batched], *blocked), height=height), cycles
+
+    def _tile_cycles(self, units: Any, height: int) -> Any:
+        """For one panel."""
+        return np.ceil(units / height) * (self.panels.depth * self.panels.cycles(height) + 30)
+
+    def _products(self, units: Any) -> Any:
+        return reduce(np.minimum, (self._tile_cycles(units, height) for height in self.panels.heights))
+
+    def _cycles(self, sizes: Sizes) -> tuple[Any, Any]:
+        units, pixels = math.prod(sizes.units), math.prod(sizes.extents)
+        fetching = self.panels.size / LINE * 2 * (self._chunks > 1)
+        task = (self._products(units) + units * self.panels.vectors * 4 + fetching) * self._chunk + 200
+        staging = staging_cycles(sizes, self._staged, self.isa.lanes)
+        room = max(PATCH, MAX_HEIGHT * 2 * self.panels.depth * self.panels.groups)
+        fits = (units == 1) | ((units <= MAX_UNITS) & (pixels * self._staged <= room))
+        each = task * self._chunks + staging * (self._chunks if self.lanewise else 1)
+        return np.where(fits, each, np.inf), task + staging
+
+    @property
+    def _columns(self) -> int:
+        return self.panels.groups * self.panels.columns
+
+    @cached_property
+    def _chunk(self) -> int:
+        """Panels in a task."""
+        panels = self.panels
+        most = 1 if self.lanewise else min(CHUNK // panels.size, MAX_COLUMNS // panels.width)
+        return even_part(panels.count, most)
+
+    @property
+    def _chunks(self) -> int:
+        return ceil_div(self.panels.count, self._chunk)
+
+    @property
+    def _staged(self) -> int:
+        """Channels in the patch."""
+        return self._chunk * self.panels.width if self.lanewise else self.channels
+
+    @cached_property
+    def _in_place(self) -> Load | None:
+        """The source, if the product can read it where it lies."""
+        steps = [step for formula in self.source for step in formula.steps]
+        if self.lanewise or not all(axis.is_plain for axis in self.axes) or [s.op for s in steps] != [LOAD]:
+            return None
+        load: Load = steps[0].detail
+        return load if self.source[0].columns(load) in ((), ((self.channels, 1, ()),)) else None
+
+    @cached_property
+    def _patch(self) -> Patch:
+        return Patch(self.axes, pixel_pitch(self._staged))
+
+    @property
+    def _pitch(self) -> int:
+        """Of the sums."""
+        return self._chunk * self.panels.width
+
+    @property
+    def _listed(self) -> int:
+        return self._patch.units + MAX_HEIGHT
+
+    @property
+    def tasks(self) -> int:
+        return self._patch.blocks * self._chunks
+
+    @property
+    def outputs(self) -> Sequence[int]:
+        return [math.prod(axis.outputs for axis in self.axes) * self.epilogue.width] * len(
+            self.epilogue.results
+        )
+
+    @property
+    def regions(self) -> dict[str, int]:
+        return {
+            "sums": self.height * self._pitch,
+            "rows": self._listed,
+            "units": self._listed * len(self.axes),
+            "patch": 0 if self._in_place else self._patch.size,
+        }
+
+    def write_task(self, b: Builder, task: Task) -> None:
+        block = self._patch.block(b, task.number // self._chunks)
+        first, last, columns = self._own_panels(b, task)
+        with b.when(True if self.lanewise else self._is_new_block(task)):
+            self._stage(b, task, block, columns if self.lanewise else Columns(0, self.channels))
+        count, sums = math.prod(block.counts), task.scratch["sums"]
+        tables, depth, a_step = self._runs()
+        edges = b.table([*itertools.accumulate(map(len, tables), initial=0)])
+        starts = b.table([offset for table in tables for pair in table for offset in pair] or [0])
+        tile = Tile(self.isa, self.height, self.panels.vectors, a_step, self.panels.width, self.lanewise)
+        with b.loop(0, count, self.height) as top, nest(b, [len(tables)]) as (phase,):
+            begin = (edges + phase).index()
+            runs = Runs(starts + 2 * begin, (edges + phase + 1).index() - begin, depth)
+            self._multiply(b, task, block, tile, top, runs, first, last)
+            slots = unravel(b.index(phase), [axis.slots for axis in self.axes])
+            self._finish(
+                b,
+                task,
+                range_=(top, (top + self.height).least(count)),
+                slots=slots,
+                columns=columns,
+                sums=sums,
+            )
+
+    def _is_new_block(self, task: Task) -> Any:
+        return ~(task.previous // self._chunks).equals(task.number // self._chunks)
+
+    def _own_panels(self, b: Builder, task: Task) -> tuple[Index, Index, Columns]:
+        panels = self.panels
+        if self._chunks == 1:
+            return 0, panels.count, Columns(0, self._columns)
+        first = task.number % self._chunks * self._chunk
+        last = (first + self._chunk).least(panels.count)
+        stop = b.index(panels.first_column(last)).least(self._columns)
+        return first, last, Columns(panels.first_column(first), stop, panels.columns % b.lanes > 0)
+
+    def _stage(self, b: Builder, task: Task, block: Block, channels: Columns) -> None:
+        """Also lists the block's units, and where the product finds each one's first sample."""
+        if not self._in_place:
+            self._patch.stage(b, block, self.source, task.buffers, channels, task.scratch["patch"])
+        rows, listed = task.scratch["rows"].of(I32), task.scratch["units"].of(I32)
+        count = b.variable(b.index(0))
+        with nest(b, block.counts) as places:
+            units = [first + place for first, place in zip(block.firsts, places, strict=True)]
+            if load := self._in_place:
+                offset = load.indexing.at(b, (*(axis.size for axis in self.axes), self.channels), units)
+            else:
+                offset = dot(places, self._patch.unit_pitches)
+            (rows + count.value).store(b.index(offset).resized(I32))
+            for number, unit in enumerate(units):
+                (listed + (count.value * len(units) + number)).store(b.index(unit).resized(I32))
+            count.value += 1
+        with b.loop(0, MAX_HEIGHT) as spare:  # the last tile repeats the first row
+            (rows + (count.value + spare)).store(rows.ints())
+
+    def _runs(self) -> tuple[list[list[tuple[int, int]]], int, int]:
+        """The runs of each of a unit's outputs, their depth, and the step along the patch."""
+        depth = self.panels.depth // math.prod(taps.window for taps in self.taps)
+        in_filter = pitches_of([taps.window for taps in self.taps], depth * self.panels.width)
+        in_patch, slots, a_step = self._patch.tap_pitches, [taps.slots for taps in self.taps], 1
+        last = self.taps[-1]
+        if last.slots == (tuple((n, n) for n in range(last.window)),) and (depth in (1, in_patch[-1])):
+            # The last axis of the window is one even stretch, in the patch and in the filter.
+            slots[-1], a_step, depth = ONE_TAP.slots, in_patch[-1] // depth, depth * last.window
+        tables = [
+            [
+                (int(np.dot([p for p, _ in pairs], in_patch)), int(np.dot([w for _, w in pairs], in_filter)))
+                for pairs in itertools.product(*phase)
+            ]
+            for phase in itertools.product(*slots)
+        ]
+        return tables, depth, a_step
+
+    def _filter(self, task: Task, block: Block) -> Pointer:
+        return task.buffers[-1] + (
+            block.firsts[0] * self.panels.count * self.panels.size if self.batched else 0
+        )
+
+    def _multiply(
+        self,
+        b: Builder,
+        task: Task,
+        block: Block,
+        tile: Tile,
+        top: Int,
+        runs: Runs,
+        first: Index,
+        last: Index,
+    ) -> None:
+        panels, packed = self.panels, self._filter(task, block)
+        a = task.buffers[self._in_place.buffer] if self._in_place else task.scratch["patch"]
+        with b.loop(first, last) as panel:
+            own = packed + panel * panels.size
+            # The first tiles each fetch a share of the next task's panel, which no cache may hold yet.
+            share = top // self.height * (panels.depth * LINE)
+            ahead = (share < panels.size).select(own + (share + self._chunk * panels.size), own)
+            group = panel // panels.each * (self.channels // panels.groups) if panels.groups > 1 else 0
+            sums = task.scratch["sums"] + (panels.first_column(panel) - panels.first_column(first))
+            for each in by_width(b, tile, panels, panel):
+                each.call(b, a + group, task.scratch["rows"] + top, own, runs, sums, self._pitch, ahead)
+
+    def _finish(
+        self,
+        b: Builder,
+        task: Task,
+        range_: tuple[Int, Int],
+        slots: Sequence[Index],
+        columns: Columns,
+        sums: Pointer,
+    ) -> None:
+        with b.loop(*range_) as unit:
+            self._epilogue(
+                b, task, self._unit(task, unit), slots, columns, sums + (unit - range_[0]) * self._pitch
+            )
+
+    def _unit(self, task: Task, number: Int) -> list[Index]:
+        listed = task.scratch["units"].of(I32) + number * len(self.axes)
+        return [(listed + n).index() if axis.units > 1 else 0 for n, axis in enumerate(self.axes)]
+
+    def _epilogue(
+        self,
+        b: Builder,
+        task: Task,
+        unit: Sequence[Index],
+        slots: Sequence[Index],
+        columns: Columns,
+        sums: Pointer,
+    ) -> None:
+        """Of one output pixel, whose first sum is at `sums`."""
+        shape, place = [axis.outputs for axis in self.axes], [*map(Axis.output, self.axes, unit, slots)]
+        checks = [
+            b.index(index) < axis.outputs
+            for index, axis in zip(place, self.axes, strict=True)
+            if axis.units * axis.slots > axis.outputs
+        ]
+        with b.when(reduce(lambda x, y: x & y, checks) if checks else True):
+            pixel = dot(place, pitches_of(shape, self.epilogue.width))
+            Row(b, task.buffers, shape, place, sums + -1 * columns.start).run(
+                self.epilogue,
+                columns,
+                lambda n, column, count, value: (task.outputs[n] + pixel + column).store(value, count),
+            )
+
+
+def by_width(b: Builder, tile: Tile, panels: Panels, panel: Int) -> Any:
+    """The caller's body is emitted for the tile, and for a narrower one if a group's last panel needs that."""
+    if panels.last_vectors == panels.vectors:
+        yield tile
+        return
+    is_last = (panel % panels.each).equals(panels.each - 1)
+    with b.when(~is_last):
+        yield tile
+    with b.when(is_last):
+        yield replace(tile, vectors=panels.last_vectors)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Direct):
+    """Two batched products, with a formula such as a softmax between them. Its rows never leave the cache.
+
+    Its last inputs are the packed values and the packed keys.
+    """
+
+    between: Formula
+    values: Panels
+
+    @cached_property
+    def _chunk(self) -> int:
+        return self.panels.count
+
+    def planned(self) -> tuple[Self, float]:
+        planned, cycles = super().planned()
+        return replace(planned, height=min(planned.height, self.values.heights[0])), cycles
+
+    @property
+    def regions(self) -> dict[str, int]:
+        mixed = self.height * round_up(self.values.columns, self.values.width)
+        return super().regions | {"kept": self.between.scratch(self.isa.lanes), "mixed": mixed}
+
+    def _finish(
+        self,
+        b: Builder,
+        task: Task,
+        range_: tuple[Int, Int],
+        slots: Sequence[Index],
+        columns: Columns,
+        sums: Pointer,
+    ) -> None:
+        values, shape = self.values, [axis.outputs for axis in self.axes]
+        with b.loop(*range_) as unit:
+            scores = sums + (unit - range_[0]) * self._pitch
+            Row(b, task.buffers, shape, self._unit(task, unit), scores, task.scratch["kept"]).run(
+                self.between, columns, lambda _, column, count, value: (scores + column).store(value)
+            )
+        packed = task.buffers[-2] + self._unit(task, range_[0])[0] * values.count * values.size
+        rows, runs = b.table(np.arange(self.height) * self._pitch), Runs(b.table([0, 0]), 1, values.depth)
+        tile, pitch = (
+            Tile(self.isa, self.height, values.vectors, 1, values.width),
+            values.count * values.width,
+        )
+        with b.loop(0, values.count) as panel:
+            mixed = task.scratch["mixed"] + panel * values.width
+            for each in by_width(b, tile, values, panel):
+                each.call(b, sums, rows, packed + panel * values.size, runs, mixed, pitch)
+        with b.loop(*range_) as unit:
+            mixed = task.scratch["mixed"] + (unit - range_[0]) * pitch
+            self._epilogue(b, task, self._unit(task, unit), slots, Columns(0, values.columns), mixed)

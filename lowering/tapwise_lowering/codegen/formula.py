@@ -1,0 +1,299 @@
+"""Elementwise work on one row of a kernel: what it reads its input through, or does to its result.
+
+A kernel sees its arrays as rows, and computes along them in vectors. A reduction along the row ends a
+pass over it, so a softmax or a layer norm is a formula of three passes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tapwise_lowering.codegen.builder import Builder, Variable
+from tapwise_lowering.codegen.functions import FUNCTIONS, REDUCTIONS
+from tapwise_lowering.codegen.indexing import Factor, Factors, Indexing, NotIndexableError, offsets
+from tapwise_lowering.codegen.values import I8, Bool, Float, Index, Int, Pointer, first_lanes
+
+LOAD, CONSTANT, SUMS = "load", "constant", "sums"
+"""The steps that take no operand. `SUMS` is the result of the kernel's product."""
+FEW = 4
+"""So many columns can be read one by one, and a vector can be picked from so many."""
+
+Count: TypeAlias = "Index | None"
+"""The lanes of a vector that are in use, or None for all."""
+
+
+class Load(NamedTuple):
+    buffer: int
+    indexing: Indexing
+    is_bool: bool = False
+
+
+class Step(NamedTuple):
+    op: str
+    operands: tuple[int, ...] = ()
+    """Earlier steps."""
+    detail: Any = None
+    """A `Load`, or a constant as text: -0.0 equals 0.0, and must not share its kernel."""
+
+
+@dataclass(frozen=True)
+class Formula:
+    width: int
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    totals: tuple[int, ...] = ()
+    """Reductions that are results too, with one value for the row."""
+
+    @cached_property
+    def uniform(self) -> list[bool]:
+        """For each step, whether it is the same along the row."""
+        flags: list[bool] = []
+        for op, operands, detail in self.steps:
+            if op == LOAD:
+                flags.append(not any(f.stride or f.table for f in self.columns(detail)))
+            else:
+                flags.append(op in REDUCTIONS or (op != SUMS and all(flags[n] for n in operands)))
+        return flags
+
+    @cached_property
+    def passes(self) -> list[int]:
+        """For each step, the first pass that can have it."""
+        levels: list[int] = []
+        for op, operands, _ in self.steps:
+            levels.append(max((levels[n] for n in operands), default=0) + (op in REDUCTIONS))
+        return levels
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The steps that a later pass reads from scratch memory."""
+        crossing = (
+            n
+            for (op, operands, _), level in zip(self.steps, self.passes, strict=True)
+            for n in operands
+            if op not in REDUCTIONS and self.passes[n] < level
+        )
+        return sorted({n for n in crossing if self.steps[n].operands and not self.uniform[n]})
+
+    @property
+    def loads(self) -> list[Load]:
+        return [step.detail for step in self.steps if step.op == LOAD]
+
+    def columns(self, load: Load) -> Factors:
+        return load.indexing.axes((self.width,))[0]
+
+    def scratch(self, lanes: int) -> int:
+        return len(self.kept) * round_up(self.width, lanes)
+
+
+Source: TypeAlias = tuple[Formula, ...]
+"""Side by side along the row, as the parts of a concatenation are."""
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Pattern(NamedTuple):
+    """The offsets of a vector's lanes, and how far the next vector is."""
+
+    lanes: tuple[int, ...]
+    advance: int
+
+    @classmethod
+    def of(cls, columns: Factors, lanes: int, periodic: bool = True) -> "Pattern":
+        """Unless it is `periodic`, a vector may start at any column."""
+        width = math.prod(factor.size for factor in columns)
+        if len(columns) <= 1 and not any(factor.table for factor in columns):
+            stride = columns[0].stride if columns else 0
+            found = cls(tuple(stride * lane for lane in range(min(lanes, width))), stride * lanes)
+        elif not periodic:
+            raise NotIndexableError
+        elif width <= lanes:
+            found = cls(tuple(offsets(columns).tolist()), 0)
+        else:
+            outer, inner = Indexing(0, columns).axes((width // (p := math.gcd(width, lanes)), p))
+            if len(outer) > 1 or outer[0].table:
+                raise NotIndexableError
+            within = offsets((Factor(lanes // p, outer[0].stride), *inner))
+            found = cls(tuple(within.tolist()), outer[0].stride * (lanes // p))
+        if not (found.is_compact(lanes) or width <= min(FEW, lanes)):
+            raise NotIndexableError
+        return found
+
+    def is_compact(self, lanes: int) -> bool:
+        return min(self.lanes) >= 0 and max(self.lanes) < FEW * lanes
+
+    def read(self, b: Builder, row: Pointer, column: Index, count: Count) -> Any:
+        def load(at: Pointer, lanes: int | None = None, count: Count = None) -> Any:
+            return at.ints(lanes, count) if at.element == I8 else at.floats(lanes, count)
+
+        lanes = b.lanes
+        first = row + (
+            column // lanes * self.advance if self.advance % lanes else column * (self.advance // lanes)
+        )
+        if self.lanes == tuple(range(len(self.lanes))):
+            return load(first, lanes, count)
+        if not self.is_compact(lanes):
+            vector = load(first).splat(lanes)
+            for lane, offset in enumerate(self.lanes[1:], 1):
+                is_used = count is None or count > lane
+                at = is_used.select(b.index(offset), 0) if isinstance(is_used, Bool) else offset * is_used
+                vector = vector.with_lane(lane, load(first + at))
+            return vector
+        reach = [0, *(np.maximum.accumulate(self.lanes) + 1).tolist()]
+        needed = (b.table(reach) + count).index() if isinstance(count, Int) else reach[count or -1]
+        span = load(first, max(2, 1 << (reach[-1] - 1).bit_length()), needed)
+        return span.shuffle([*self.lanes, *[0] * (lanes - len(self.lanes))])
+
+
+class Columns(NamedTuple):
+    start: Index
+    stop: Index
+    ragged: bool = True
+    """Whether the last vector may be partial."""
+
+    def vectors(self, b: Builder) -> Iterator[tuple[Index, Count]]:
+        """The caller's loop body is emitted for the whole vectors, and again for a partial one."""
+        start, stop, lanes = self.start, self.stop, b.lanes
+        rest = (stop - start) % lanes if self.ragged else 0
+        if isinstance(whole := stop - start - rest, int) and whole <= lanes:
+            if whole:
+                yield start, None
+        else:
+            with b.loop(start, stop - rest, lanes) as column:
+                yield column, None
+        if rest != 0:
+            with b.when(rest > 0):
+                yield stop - rest, rest
+
+
+Sink: TypeAlias = Callable[[int, Index, Count, Float], None]
+"""Takes a result's number, a column, the lanes in use, and the vector."""
+
+
+@dataclass
+class Row:
+    """Emits formulas for the row at `place`, in an array whose rows have the `shape`."""
+
+    b: Builder
+    buffers: Sequence[Pointer]
+    shape: Sequence[int]
+    place: Sequence[Index]
+    sums: Pointer | None = None
+    """Where the product's result has its column 0."""
+    scratch: Pointer | None = None
+
+    def each(self, source: Source, columns: Columns, sink: Sink) -> None:
+        if len(source) == 1:
+            self.run(source[0], columns, sink)
+            return
+        b, edge = self.b, 0
+        for formula in source:
+            start, stop = columns.start - edge, columns.stop - edge
+            ragged = columns.ragged or bool(edge % b.lanes or formula.width % b.lanes)
+            if isinstance(start, int) and isinstance(stop, int):
+                own = Columns(max(start, 0), min(stop, formula.width), ragged)
+            else:
+                own = Columns(b.index(start).most(0), b.index(stop).least(formula.width), ragged)
+            with b.when(own.start < own.stop):
+                self.run(formula, own, lambda n, column, *rest, edge=edge: sink(n, column + edge, *rest))  # type: ignore[misc]
+            edge += formula.width
+
+    def write(self, source: Source, columns: Columns, target: Pointer) -> None:
+        """Its one result, with the first of the columns at `target`."""
+        origin = target + -1 * columns.start
+        self.each(source, columns, lambda _, column, count, value: (origin + column).store(value, count))
+
+    def address(self, load: Load, width: int) -> Pointer:
+        buffer = self.buffers[load.buffer].of(I8) if load.is_bool else self.buffers[load.buffer]
+        return buffer + load.indexing.at(self.b, (*self.shape, width), self.place)
+
+    def run(self, formula: Formula, columns: Columns, sink: Sink) -> list[Float]:
+        """Gives the formula's totals."""
+        b, steps, passes = self.b, formula.steps, formula.passes
+        rows = {
+            n: self.address(step.detail, formula.width) for n, step in enumerate(steps) if step.op == LOAD
+        }
+        known: dict[int, Any] = {}
+
+        def kept(n: int, column: Index) -> Pointer:
+            assert self.scratch is not None
+            return self.scratch + (formula.kept.index(n) * round_up(formula.width, b.lanes) + column)
+
+        def value(n: int, level: int, memo: dict[int, Any], column: Index = 0, count: Count = None) -> Any:
+            if n not in memo:
+                op, operands, detail = steps[n]
+                if op == LOAD:
+                    memo[n] = self._load(formula, n, rows[n], column, count)
+                elif op == CONSTANT:
+                    memo[n] = b.vector(float(detail))
+                elif op == SUMS:
+                    assert self.sums is not None
+                    memo[n] = (self.sums + column).floats(b.lanes)
+                elif n in formula.kept and passes[n] < level:
+                    memo[n] = kept(n, column).floats(b.lanes)
+                else:
+                    memo[n] = FUNCTIONS[op](*(value(each, level, memo, column, count) for each in operands))
+            return memo[n]
+
+        for level in range(max(passes) + 1):
+            own = [n for n, each in enumerate(passes) if each == level]
+            for n in filter(formula.uniform.__getitem__, own):
+                value(n, level, known)
+            ending = [n for n, step in enumerate(steps) if step.op in REDUCTIONS and passes[n] == level + 1]
+            if not ending and all(passes[n] != level for n in formula.results):
+                continue
+            totals = {n: _Total(b, steps[n].op) for n in ending}
+            for column, count in columns.vectors(b):
+                memo = dict(known)
+                for n in own:
+                    vector = value(n, level, memo, column, count)
+                    if n in formula.kept:
+                        kept(n, column).store(vector)
+                for n, total in totals.items():
+                    total.add(memo[steps[n].operands[0]], count)
+                for number, n in enumerate(formula.results):
+                    if passes[n] == level:
+                        sink(number, column, count, memo[n])
+            known |= {n: total.result() for n, total in totals.items()}
+        return [known[n].lane(0) for n in formula.totals]
+
+    def _load(self, formula: Formula, n: int, row: Pointer, column: Index, count: Count) -> Any:
+        load, lanes = formula.steps[n].detail, self.b.lanes
+        if formula.uniform[n]:
+            vector = (row.ints() if load.is_bool else row.floats()).splat(lanes)
+        else:
+            vector = Pattern.of(formula.columns(load), lanes).read(self.b, row, column, count)
+        return vector.compare("!=", 0) if load.is_bool else vector
+
+
+class _Total:
+    """A reduction along a row. Its order depends on the vector's width alone."""
+
+    def __init__(self, b: Builder, op: str) -> None:
+        self._b, self._op, self._start = b, op, REDUCTIONS[op][1]
+        self._total: Variable[Float] = b.variable(b.vector(self._start))
+        # An extreme that looked for NaN itself would make each turn wait three times as long for the last.
+        self._has_nan = b.variable(b.vector(0).is_nan())
+
+    def _combined(self, x: Float, y: Float) -> Float:
+        if self._op == "reduce_sum":
+            return x + y
+        return (x > y if self._op == "reduce_max" else x < y).select(x, y)
+
+    def add(self, vector: Float, count: Count) -> None:
+        if count is not None:
+            vector = first_lanes(vector.code, vector.lanes, count).select(vector, self._start)
+        self._total.value = self._combined(self._total.value, vector)
+        self._has_nan.value |= vector.is_nan()
+
+    def result(self) -> Float:
+        """In every lane."""
+        total, lanes = self._total.value, self._b.lanes
+        for bit in range(lanes.bit_length() - 1):
+            total = self._combined(total, total.shuffle([lane ^ (1 << bit) for lane in range(lanes)]))
+        return total if self._op == "reduce_sum" else self._has_nan.value.any().select(math.nan, total)

@@ -1,0 +1,59 @@
+"""A generated kernel as a JAX primitive. Its code is compiled apart from XLA's, and registered by name."""
+
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import mlir
+
+from tapwise_lowering.codegen import machine
+from tapwise_lowering.codegen.threads import Handler
+
+kernel_p = Primitive("kernel")
+kernel_p.multiple_results = True
+
+_PREFIX = f"tapwise_{Handler.__name__.lower()}_"
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+def call(handler: Handler, inputs: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Array]:
+    """Inside a trace. The results have these shapes."""
+    return list(kernel_p.bind(*inputs, handler=handler, shapes=tuple(map(tuple, shapes))))
+
+
+def _lower(context: Any, *operands: Any, handler: Handler, shapes: Any) -> Any:
+    return jax.ffi.ffi_lowering(handler.name)(context, *operands)
+
+
+kernel_p.def_abstract_eval(lambda *_, handler, shapes: [ShapedArray(shape, np.float32) for shape in shapes])
+mlir.register_lowering(kernel_p, _lower, platform="cpu")
+
+
+def handlers(jaxpr: Any) -> Iterator[Handler]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is kernel_p:
+            yield equation.params["handler"]
+        for inner in jaxprs_in_params(equation.params):
+            yield from handlers(inner)
+
+
+def library_of(jaxpr: Any) -> machine.Library:
+    """The object code that a traced function calls."""
+    return machine.compile(handlers(jaxpr))
+
+
+def register(library: machine.Library) -> None:
+    """Before XLA compiles or loads an executable that calls it."""
+    with _lock:
+        for name, address in machine.load(library).items():
+            if name.startswith(_PREFIX) and name not in _registered:
+                capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p)(address))
+                jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+                _registered.add(name)

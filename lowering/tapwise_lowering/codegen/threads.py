@@ -1,0 +1,227 @@
+"""Shares a kernel's tasks between its caller and XLA's thread pool.
+
+The caller takes tasks too, and waits only for tasks that have begun, so a busy pool cannot stall it. Each
+thread starts on its own stretch of the tasks, whose input is likely in its own cache, and then helps the
+others. A helper stays for a moment after a kernel, since waking it takes longer than many kernels do.
+"""
+
+import ctypes
+from ctypes import c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from tapwise_lowering.codegen import xla_ffi as ffi
+from tapwise_lowering.codegen.builder import Builder, Routine
+from tapwise_lowering.codegen.kernel import FIRST, MAX_SCRATCH, Kernel
+from tapwise_lowering.codegen.values import I8, I64, POINTER, Bool, Int, Pointer, Value
+from tapwise_lowering.codegen.xla_ffi import field
+
+TEAMS = 32
+"""Kernels that can run at once. One more waits its turn."""
+MAX_THREADS = 128
+LINGER = 100_000
+"""Nanoseconds."""
+_MONOTONIC = 1
+_LINE = 64
+
+
+class _Seat(ctypes.Structure):
+    """One thread's part. It has a cache line to itself."""
+
+    _fields_ = (("next", c_int64), ("stop", c_int64), ("scratch", c_void_p), ("rest", c_int64 * 5))
+
+
+class _Team(ctypes.Structure):
+    """Never freed, since XLA may start a helper long after its kernel has ended."""
+
+    _fields_ = (
+        ("is_taken", c_int64),
+        ("round", c_int64),  # odd while a kernel takes helpers
+        ("helpers", c_int64),  # that are scheduled, working or waiting
+        ("inside", c_int64),  # that may be reading the fields below
+        ("joined", c_int64),
+        ("threads", c_int64),
+        ("kernel", c_void_p),
+        ("buffers", c_void_p),
+        ("seats", _Seat * MAX_THREADS),
+    )
+
+
+def _seat(team: Pointer, number: Int, name: str) -> Pointer:
+    return field(field(team, _Team, "seats").of(I8) + number * ctypes.sizeof(_Seat), _Seat, name)
+
+
+def _has_scratch(b: Builder, team: Pointer, seat: Int) -> Bool:
+    """A seat keeps its memory. Only the pages that kernels have used are resident."""
+    scratch = _seat(team, seat, "scratch")
+    with b.when(scratch.pointer().is_null()):
+        scratch.store(b.call("aligned_alloc", _LINE, MAX_SCRATCH * 4, result=Pointer))
+    return ~scratch.pointer().is_null()
+
+
+def _work(b: Builder, team: Pointer, seat: Int) -> None:
+    kernel, buffers = (field(team, _Team, name).pointer() for name in ("kernel", "buffers"))
+    threads, scratch = field(team, _Team, "threads").ints(), _seat(team, seat, "scratch").pointer()
+    previous = b.variable(b.index(FIRST))
+    with b.loop(seat, seat + threads) as turn, b.forever() as end_if:
+        task = _seat(team, turn % threads, "next").atomic("add", 1)
+        end_if(task >= _seat(team, turn % threads, "stop").ints())
+        b.call(kernel, buffers, task, previous.value, scratch)
+        previous.value = task
+
+
+def _now(b: Builder) -> Int:
+    b.call("clock_gettime", _MONOTONIC, time := b.on_stack(I64, 2))
+    return time.ints() * 10**9 + (time + 1).ints()
+
+
+def _help(b: Builder) -> None:
+    (team,) = b.arguments
+    round_, helpers, inside = (field(team, _Team, name) for name in ("round", "helpers", "inside"))
+    served, deadline = b.variable(b.index(0)), b.variable(_now(b) + LINGER)
+
+    def is_open(number: Int) -> Bool:
+        return (number & 1).equals(1) & ~number.equals(served.value)
+
+    with b.forever():
+        with b.when(is_open(seen := round_.atomic_load())):
+            inside.atomic("add", 1)
+            with b.when(round_.atomic_load().equals(seen)):
+                seat = field(team, _Team, "joined").atomic("add", 1)
+                with b.when(seat < field(team, _Team, "threads").ints()), b.when(_has_scratch(b, team, seat)):
+                    _work(b, team, seat)
+                    deadline.value = _now(b) + LINGER
+            inside.atomic("add", -1)
+            served.value = seen
+        with b.when(_now(b) > deadline.value):
+            helpers.atomic("add", -1)
+            with b.when(~is_open(round_.atomic_load())):  # or a kernel has just counted on this helper
+                b.leave()
+            helpers.atomic("add", 1)
+        b.call("sched_yield")
+
+
+def _ask(b: Builder, frame: Pointer, function: str, struct: Any, **fields: Value | int) -> Pointer:
+    """Calls a function of XLA's, and gives its error or null."""
+    request = b.on_stack(I64, ctypes.sizeof(struct) // 8)
+    for name, value in {"struct_size": ctypes.sizeof(struct), "extension_start": 0, **fields}.items():
+        field(request, struct, name).store(value)
+    api = field(frame, ffi.CallFrame, "api").pointer()
+    error: Pointer = b.call(field(api, ffi.Api, f"XLA_FFI_{function}").pointer(), request, result=Pointer)
+    return error
+
+
+def _refused(b: Builder, frame: Pointer, error: Pointer) -> Bool:
+    """XLA has no pool on a single core."""
+    with b.when(refused := ~error.is_null()):
+        _ask(b, frame, "Error_Destroy", ffi.DestroyError, error=error)
+    return refused
+
+
+@dataclass(frozen=True)
+class Run(Routine):
+    """Takes XLA's call frame, a kernel, its number of tasks, and how many calls share the cores."""
+
+    parameters = (Pointer, Pointer, Int, Int)
+    result = Pointer
+
+    def write(self, b: Builder) -> Pointer:
+        frame, kernel, tasks, sharers = b.arguments
+        self._answer_for_metadata(b, frame)
+        team, busy = self._free_team(b), b.static(8)
+        context = field(frame, ffi.CallFrame, "ctx").pointer()
+        round_, helpers, is_taken = (field(team, _Team, name) for name in ("round", "helpers", "is_taken"))
+        with b.when(~_has_scratch(b, team, b.index(0))):
+            is_taken.atomic("xchg", 0)
+            text = b"RESOURCE_EXHAUSTED: out of memory for a kernel's scratch\0"
+            message = b.static(len(text), text)
+            b.leave(
+                _ask(b, frame, "Error_Create", ffi.CreateError, message=message, errc=ffi.RESOURCE_EXHAUSTED)
+            )
+
+        (cores := b.on_stack(I64, 1)).store(1)
+        _refused(
+            b,
+            frame,
+            _ask(b, frame, "ThreadPool_NumThreads", ffi.CountThreads, ctx=context, num_threads=cores),
+        )
+        threads = (
+            (cores.ints() // (busy.atomic("add", 1) + 1).most(sharers))
+            .least(tasks)
+            .least(MAX_THREADS)
+            .most(1)
+        )
+        job = {"kernel": kernel, "buffers": self._buffers(b, frame), "threads": threads, "joined": b.index(1)}
+        for name, value in job.items():
+            field(team, _Team, name).store(value)
+        with b.loop(0, threads) as seat:
+            _seat(team, seat, "next").store(seat * tasks // threads)
+            _seat(team, seat, "stop").store((seat + 1) * tasks // threads)
+
+        helper = b.helper([Pointer], _help)
+        with b.when(threads > 1):
+            round_.atomic("add", 1)
+            with b.loop(helpers.atomic_load(), threads - 1):
+                helpers.atomic("add", 1)
+                error = _ask(
+                    b, frame, "ThreadPool_Schedule", ffi.Schedule, ctx=context, task=helper, data=team
+                )
+                with b.when(_refused(b, frame, error)):
+                    helpers.atomic("add", -1)
+        _work(b, team, b.index(0))
+        with b.when(threads > 1):
+            round_.atomic("add", 1)
+            with b.forever() as end_if:
+                end_if(field(team, _Team, "inside").atomic_load().equals(0))
+                b.call("sched_yield")
+        busy.atomic("add", -1)
+        is_taken.atomic("xchg", 0)
+        return b.null()
+
+    def _answer_for_metadata(self, b: Builder, frame: Pointer) -> None:
+        extension = field(frame, ffi.CallFrame, "extension_start").pointer()
+        with (
+            b.when(~extension.is_null()),
+            b.when(field(extension, ffi.Extension, "type").ints().equals(ffi.METADATA)),
+        ):
+            metadata = field(extension, ffi.MetadataExtension, "metadata").pointer()
+            for name, value in zip(("major", "minor"), ffi.VERSION, strict=True):
+                field(metadata, ffi.Metadata, f"api_version.{name}_version").store(value)
+            field(metadata, ffi.Metadata, "traits").store(0)
+            b.leave(b.null())
+
+    def _free_team(self, b: Builder) -> Pointer:
+        """The first that is free, so that one caller meets the same helpers again."""
+        teams, number = b.static(TEAMS * ctypes.sizeof(_Team)), b.variable(b.index(0))
+        with b.forever() as end_if:
+            team = teams + number.value * ctypes.sizeof(_Team)
+            end_if(field(team, _Team, "is_taken").atomic("xchg", 1).equals(0))
+            number.value = (number.value + 1) % TEAMS
+            with b.when(number.value.equals(0)):
+                b.call("sched_yield")
+        return team
+
+    def _buffers(self, b: Builder, frame: Pointer) -> Pointer:
+        counts = [field(frame, ffi.CallFrame, f"{name}.size").ints() for name in ("args", "rets")]
+        addresses = b.on_stack(POINTER, counts[0] + counts[1])
+        for name, count, first in zip(("args", "rets"), counts, (b.index(0), counts[0]), strict=True):
+            listed = field(frame, ffi.CallFrame, f"{name}.{name}").pointer().of(POINTER)
+            with b.loop(0, count) as n:
+                (addresses + first + n).store(field((listed + n).pointer(), ffi.Buffer, "data").pointer())
+        return addresses
+
+
+@dataclass(frozen=True)
+class Handler(Routine):
+    """What XLA calls."""
+
+    kernel: Kernel
+    sharers: int
+    """How many calls of the executable run side by side."""
+    parameters = (Pointer,)
+    result = Pointer
+
+    def write(self, b: Builder) -> Pointer:
+        kernel = b.helper(self.kernel.parameters, self.kernel.write)
+        error: Pointer = b.call(Run(self.isa), *b.arguments, kernel, self.kernel.tasks, self.sharers)
+        return error
