@@ -70,7 +70,7 @@ class Bundle(StoredBundle):
     def engine(self, compiler: Compiler, precision: str = FULL) -> Engine:
         """What the bundle was exported for, with its weights loaded."""
         if self.manifest.is_compiled:
-            return XlaEngine(self.graph, self.manifest.weights, self.weights, compiler, precision)
+            return XlaEngine(self.graph, self.manifest.weights, self.weight_reader(), compiler, precision)
         from tapwise_export.runtime.onnx_runtime import OnnxRuntimeEngine  # slow to import
 
         return self._read(ONNX, lambda _: OnnxRuntimeEngine(self.graph, self.path, self.manifest.files))

@@ -29,7 +29,7 @@ from tapwise_lowering.options import Options
 from tapwise_lowering.passes import survey, weight_folding
 from tapwise_lowering.passes.accuracy import with_highest_accuracy
 from tapwise_lowering.passes.fusion.fuser import fuse
-from tapwise_lowering.passes.rewriting import Rewriter
+from tapwise_lowering.passes.rewriting import Rewriter, instruction_set
 
 T = TypeVar("T")
 
@@ -64,11 +64,13 @@ class Lowered:
     prepare: ClosedJaxpr
     """From the weights to the prepared values."""
     main: ClosedJaxpr
-    """From the prepared values and then all the arguments to the results."""
+    """From the prepared values, the `direct` weights and then the other arguments to the results."""
     prepared: list[str]
     """The names of the prepared values. Equal names mean equal values, also between programs of one model."""
     weights: int
     """How many of the arguments are weights."""
+    direct: list[int]
+    """The weights that `main` reads as they are. The others need not stay in memory."""
     microbatches: int
     results: Any
     """The tree that the flat results make up."""
@@ -87,10 +89,14 @@ def lower(graph: Graph, sizes: Mapping[str, int], options: Options, signature: S
     rewriter = Rewriter(options, gradients=len(signature.of))
     optimize = jax.make_jaxpr(partial(_optimize, rewriter, traced.jaxpr, len(signature.weights)))
     optimized = boundary.call(optimize, *traced.jaxpr.in_avals)
-    prepare, main, prepared = weight_folding.split(optimized, [] if options.one_run else [*signature.weights])
-    listing = partial(boundary.call, survey.survey, traced.jaxpr.jaxpr, graph.nodes, rewriter)
+    prepare, main, prepared, direct = weight_folding.split(
+        optimized, [*signature.weights], not options.one_run
+    )
+    listing = partial(boundary.call, survey.survey, traced.jaxpr.jaxpr, main.jaxpr, graph.nodes, rewriter)
     results = jax.tree.structure(traced.out_info)
-    return Lowered(traced.jaxpr, prepare, main, prepared, len(signature.weights), count, results, listing)
+    return Lowered(
+        traced.jaxpr, prepare, main, prepared, len(signature.weights), direct, count, results, listing
+    )
 
 
 def trace(
@@ -144,6 +150,15 @@ def value_and_grad(
         return loss, beside, pull_back(one.astype(loss.dtype))[0]
 
     return inline(both, options, np.float32(1))
+
+
+def in_place(update: Callable[[], tuple[T, Array]], old: T, options: Options) -> tuple[T, Array]:
+    """Inside a trace: a new state and a figure. On a CPU, generated kernels write it over the old state."""
+    if (isa := instruction_set(options)) is None:
+        return update()
+    leaves, tree = jax.tree.flatten(old)
+    *new, figure = fuse(lambda _: jax.tree.leaves(update()), [], 0, isa, replaced=leaves)
+    return jax.tree.unflatten(tree, new), figure
 
 
 def _optimize(rewriter: Rewriter, closed: ClosedJaxpr, weights: int, *arrays: Array) -> list[Array]:

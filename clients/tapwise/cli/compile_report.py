@@ -48,6 +48,8 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"  Error        {report['error']:.1e}{limit}"
     if (pieces := report.get("pieces", 1)) > 1:
         yield f"  Batch        in {pieces} pieces, side by side"
+    if kernels := report.get("kernels"):
+        yield f"  Kernels      {kernels}"
     if fused := report.get("fused_attention"):
         yield f"  Attention    {fused} fused calls"
     if counts := Counter(each["strategy"] for each in report.get("convolutions", [])):

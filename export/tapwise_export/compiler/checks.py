@@ -48,8 +48,9 @@ def check(
     bundle: StoredBundle, program: Program, sizes: Mapping[str, int], executable: Executable, runs: int = 1
 ) -> Verdict:
     """Raises `BrokenExecutableError` if it fails to run, or gives other results."""
+    weights = bundle.weight_reader()(program.weight_names)
     with running():
-        run = executable.bind([bundle.weights[name] for name in program.weight_names], {})
+        run = executable.bind([*weights.values()], {})
     return check_bound(bundle, program, sizes, *[run] * runs)
 
 

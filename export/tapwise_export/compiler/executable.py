@@ -31,6 +31,7 @@ from tapwise_export.hardware.targets import Target
 from tapwise_lowering import boundary, microbatches
 from tapwise_lowering.ir.dtypes import dtype_named
 from tapwise_lowering.ir.signature import shape_at
+from tapwise_lowering.passes.equations import multiply_adds
 
 _PARTS = ("main", "prepare")
 _FUSED_ATTENTION = 'custom_call_target="__cudnn$fmha'
@@ -80,7 +81,9 @@ def compile_program(
     compiled = local.build(lowered, device.handle, compile_part)
     seconds, count = time.perf_counter() - started, lowered.microbatches
     prepared = sum(value.size * value.dtype.itemsize for value in lowered.prepare.out_avals)
-    if (peak := peak_memory(compiled.main)) is not None and count > 1:
+    if (peak := peak_memory(compiled.main)) is not None:  # with all the weights, as when they are prepared
+        peak += weight_bytes(program) - sum(nbytes(program.arguments[n], {}) for n in lowered.direct)
+    if peak is not None and count > 1:
         # One microbatch on each core, beside the whole batch's inputs and outputs.
         each = max(peak - prepared - weight_bytes(program), 0)
         peak = prepared + at_the_ends + each * microbatches.at_once(count)
@@ -93,6 +96,8 @@ def compile_program(
     }
     payload = pickle.dumps(vars(compiled) | parts)
     flops, survey = _known((compiled.main.cost_analysis() or {}).get("flops")), lowered.survey()
+    if survey.generated:  # XLA knows nothing of their work
+        flops = (flops or 0) + 2 * multiply_adds(lowered.traced.jaxpr) or None
     key = keys.executable_key(program, sizes, target)
     return payload, replace(
         new_report(key, payload, device, program.direction, program.precision, seconds, peak),
@@ -101,6 +106,7 @@ def compile_program(
         estimated_seconds=estimated_seconds(compiled.main),
         strategies=[asdict(choice) for choice in survey.strategies],
         convolutions=[asdict(choice) for choice in survey.convolutions],
+        kernels=survey.kernels,
         pieces=count,
         prepared_bytes=prepared,
         tuned=tune,

@@ -22,6 +22,8 @@ XlaOptions: TypeAlias = dict[str, Any]
 CPU_OPTIONS: XlaOptions = {
     # YNNPACK's convolutions are slower than Eigen's, and its maxima drop a NaN.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # It would drop the barriers that keep passes of a resize apart, and an optimiser after its gradients.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
     "xla_cpu_prefer_vector_width": 512,
     # One chain of ops ends before the next begins, which needs the least memory and keeps it in the cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -93,6 +95,7 @@ def build(lowered: Lowered, handle: Any, compile_traced: Callable[..., Any]) -> 
         compile_traced(trace_on(handle, lowered.prepare), one_run=True) if lowered.prepared else None,
         lowered.prepared,
         lowered.weights,
+        lowered.direct,
         lowered.microbatches,
     )
 

@@ -49,6 +49,8 @@ class Report:
     """Whether XLA timed a GPU's kernels. If not, it took those that cuDNN and cuBLAS rank first."""
     fused_attention: int = 0
     """How many calls of cuDNN's attention kernels it has."""
+    kernels: str = ""
+    """On a CPU: the instruction set of its generated kernels, and what is left to plain XLA."""
 
     @property
     def is_loadable(self) -> bool:

@@ -27,6 +27,8 @@ class Executable:
     prepared: Sequence[str]
     weights: int
     """How many of the arguments are weights."""
+    direct: Sequence[int]
+    """Those of them that `main` reads as they are."""
     microbatches: int
     """Equal parts of the batch, which run side by side."""
 
@@ -34,13 +36,17 @@ class Executable:
         """For one call, with all of the program's arguments."""
         return self.bind(arguments[: self.weights], {})(*arguments[self.weights :])
 
+    def needs(self, shared: Prepared) -> Sequence[int]:
+        """The weights that `bind` reads."""
+        return self.direct if all(name in shared for name in self.prepared) else range(self.weights)
+
     def bind(self, weights: Sequence[Any], shared: Prepared) -> Bound:
         values = [shared.get(name) for name in self.prepared]
         if any(value is None for value in values):
             with device_memory_for("the prepared weights"):
                 fresh = jax.block_until_ready(boundary.call(self.prepare, *weights))
             values = [shared.setdefault(*named) for named in zip(self.prepared, fresh, strict=True)]
-        run = partial(_run, self.main, (*values, *weights))
+        run = partial(_run, self.main, (*values, *(weights[n] for n in self.direct)))
         return run if self.microbatches == 1 else partial(_in_microbatches, run, self.microbatches)
 
 

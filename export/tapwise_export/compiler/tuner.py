@@ -14,8 +14,10 @@ from jax import Array
 from tapwise_export.compiler import local
 from tapwise_export.hardware.devices import Device
 from tapwise_lowering import boundary
-from tapwise_lowering.options import Candidate
+from tapwise_lowering.options import Candidate, Options
 from tapwise_lowering.passes import weight_folding
+from tapwise_lowering.passes.fusion.fuser import fuse
+from tapwise_lowering.passes.rewriting import instruction_set
 
 MAX_CANDIDATES = 4
 MAX_COST = 3
@@ -61,14 +63,23 @@ def measure(candidates: Sequence[Candidate], likes: Sequence[Any], device: Devic
 def _compile(candidate: Candidate, operands: Sequence[Array], device: Device) -> Callable[[], Any]:
     """What is made of a second operand alone is left out of the time: as a rule, it is a filter."""
     first, *rest = operands
-    traced = boundary.trace(lambda *arrays: [candidate.run(arrays[-1], *arrays[:-1])], *rest, first)
-    prepare, main, names = weight_folding.split(traced.jaxpr, ["filter"] * len(rest))
+    platform = device.target.platform
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        return [candidate.run(arrays[-1], *arrays[:-1])]
+
+    def generated(*arrays: Array) -> list[Array]:
+        isa = instruction_set(Options(platform))
+        return fuse(run, arrays, len(rest), isa) if isa else run(arrays)
+
+    traced = boundary.trace(generated, *rest, first)
+    prepare, main, names, direct = weight_folding.split(traced.jaxpr, ["filter"] * len(rest))
 
     def compile_part(part: Any, one_run: bool) -> Any:
-        return local.compile_for(device.target.platform, local.trace_on(device.handle, part), one_run)
+        return local.compile_for(platform, local.trace_on(device.handle, part), one_run)
 
     prepared = boundary.call(compile_part(prepare, True), *rest) if names else []
-    return partial(boundary.call, compile_part(main, False), *prepared, *rest, first)
+    return partial(boundary.call, compile_part(main, False), *prepared, *(rest[n] for n in direct), first)
 
 
 def _quickest(call: Callable[[], Any]) -> float:

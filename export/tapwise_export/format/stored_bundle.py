@@ -22,6 +22,7 @@ from tapwise_export.format.manifest import (
     Manifest,
 )
 from tapwise_export.format.storage import Arrays
+from tapwise_export.format.weight_file import ReadWeights, WeightFile, from_memory
 from tapwise_lowering.ir import signature
 from tapwise_lowering.ir.graph import Graph
 
@@ -48,6 +49,10 @@ class StoredBundle:
     @cached_property
     def weights(self) -> Arrays:
         return self._read(WEIGHTS, storage.read_tensors)
+
+    def weight_reader(self) -> ReadWeights:
+        """From `weights` if they have been read, and otherwise from the file, each time anew."""
+        return from_memory(self.weights) if "weights" in vars(self) else self._read(WEIGHTS, WeightFile)
 
     def state_dict(self) -> Arrays:
         """The weights under all of their names in the source's state_dict."""

@@ -13,6 +13,7 @@ from tapwise_export.compiler.local import Compiler, Terms
 from tapwise_export.compiler.program import Gradients
 from tapwise_export.format.manifest import GRAD, Weight
 from tapwise_export.format.storage import Arrays
+from tapwise_export.format.weight_file import from_memory
 from tapwise_export.runtime.engine import Engine, Key, Loaded
 from tapwise_export.runtime.xla import XlaEngine
 from tapwise_lowering.errors import InputError, TapwiseError
@@ -63,7 +64,7 @@ class LoadedModel:
         cls, graph: Graph, roles: Mapping[str, Weight], weights: Arrays, compiler: Compiler | None = None
     ) -> "LoadedModel":
         """For a graph that is in no bundle yet."""
-        return cls(graph, roles, XlaEngine(graph, roles, weights, compiler))
+        return cls(graph, roles, XlaEngine(graph, roles, from_memory(weights), compiler))
 
     @property
     def size_bytes(self) -> int:

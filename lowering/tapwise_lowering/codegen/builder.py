@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +45,11 @@ class Routine(ABC):
     def name(self) -> str:
         digest = hashlib.blake2b(repr(self).encode(), digest_size=12).hexdigest()
         return f"tapwise_{type(self).__name__.lower()}_{digest}"
+
+    @property
+    def is_hot(self) -> bool:
+        """If not, it runs so seldom that it is compiled with no optimisation, five times as quickly."""
+        return True
 
     @abstractmethod
     def write(self, b: "Builder") -> Value | None:
@@ -103,6 +108,7 @@ class Variable(Generic[V]):
 class Builder:
     def __init__(self, module: Module, function: Any, parameters: Parameters) -> None:
         self.module, self.lanes = module, module.isa.lanes
+        self._tables: dict[bytes, Pointer] = {}
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.code = ir.IRBuilder(function.append_basic_block())
         self.arguments: list[Any] = [
@@ -151,8 +157,9 @@ class Builder:
 
     def table(self, numbers: Any) -> Pointer:
         """Constant 32-bit integers."""
-        data = np.asarray(numbers, "<i4").tobytes()
-        return self.static(len(data), data).of(I32)
+        if (data := np.asarray(numbers, "<i4").tobytes()) not in self._tables:
+            self._tables[data] = self.static(len(data), data).of(I32)
+        return self._tables[data]
 
     def helper(self, parameters: Parameters, write: Callable[["Builder"], None]) -> Pointer:
         """The address of a function that only this module knows."""
@@ -212,3 +219,9 @@ class Builder:
             end_if((index := counter.value) >= stop)
             yield index
             counter.value = index + step
+
+    @contextmanager
+    def nest(self, counts: Sequence[Index]) -> Iterator[list[Index]]:
+        """A loop for each axis."""
+        with ExitStack() as loops:
+            yield [0 if count == 1 else loops.enter_context(self.loop(0, count)) for count in counts]

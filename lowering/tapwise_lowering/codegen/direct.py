@@ -18,7 +18,6 @@ from tapwise_lowering.codegen.patch import (
     Patch,
     Sizes,
     cheapest,
-    nest,
     pixel_pitch,
     staging_cycles,
 )
@@ -156,7 +155,7 @@ class Direct(Kernel):
         edges = b.table([*itertools.accumulate(map(len, tables), initial=0)])
         starts = b.table([offset for table in tables for pair in table for offset in pair] or [0])
         tile = Tile(self.isa, self.height, self.panels.vectors, a_step, self.panels.width, self.lanewise)
-        with b.loop(0, count, self.height) as top, nest(b, [len(tables)]) as (phase,):
+        with b.loop(0, count, self.height) as top, b.nest([len(tables)]) as (phase,):
             begin = (edges + phase).index()
             runs = Runs(starts + 2 * begin, (edges + phase + 1).index() - begin, depth)
             self._multiply(b, task, block, tile, top, runs, first, last)
@@ -188,7 +187,7 @@ class Direct(Kernel):
             self._patch.stage(b, block, self.source, task.buffers, channels, task.scratch["patch"])
         rows, listed = task.scratch["rows"].of(I32), task.scratch["units"].of(I32)
         count = b.variable(b.index(0))
-        with nest(b, block.counts) as places:
+        with b.nest(block.counts) as places:
             units = [first + place for first, place in zip(block.firsts, places, strict=True)]
             if load := self._in_place:
                 offset = load.indexing.at(b, (*(axis.size for axis in self.axes), self.channels), units)

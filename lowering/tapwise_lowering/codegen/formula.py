@@ -6,8 +6,9 @@ pass over it, so a softmax or a layer norm is a formula of three passes.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +22,8 @@ LOAD, CONSTANT, SUMS = "load", "constant", "sums"
 """The steps that take no operand. `SUMS` is the result of the kernel's product."""
 FEW = 4
 """So many columns can be read one by one, and a vector can be picked from so many."""
+_HELD = 8
+"""Inputs whose addresses a task reads once."""
 
 Count: TypeAlias = "Index | None"
 """The lanes of a vector that are in use, or None for all."""
@@ -81,6 +84,14 @@ class Formula:
     @property
     def loads(self) -> list[Load]:
         return [step.detail for step in self.steps if step.op == LOAD]
+
+    def unplaced(self) -> "Formula":
+        def moved(load: Load) -> Load:
+            return load._replace(buffer=0, indexing=load.indexing._replace(start=0))
+
+        return replace(
+            self, steps=tuple(s._replace(detail=moved(s.detail)) if s.op == LOAD else s for s in self.steps)
+        )
 
     def columns(self, load: Load) -> Factors:
         return load.indexing.axes((self.width,))[0]
@@ -175,12 +186,27 @@ Sink: TypeAlias = Callable[[int, Index, Count, Float], None]
 """Takes a result's number, a column, the lanes in use, and the vector."""
 
 
+class Buffers:
+    """A kernel's inputs, by number."""
+
+    def __init__(self, addresses: Pointer, count: int) -> None:
+        self._addresses, self._count = addresses, count
+        self._first = [(addresses + n).pointer() for n in range(min(count, _HELD))]
+
+    def __getitem__(self, number: Index) -> Pointer:
+        if isinstance(number, int):
+            number += self._count * (number < 0)
+            if number < len(self._first):
+                return self._first[number]
+        return (self._addresses + number).pointer()
+
+
 @dataclass
 class Row:
     """Emits formulas for the row at `place`, in an array whose rows have the `shape`."""
 
     b: Builder
-    buffers: Sequence[Pointer]
+    buffers: Buffers
     shape: Sequence[int]
     place: Sequence[Index]
     sums: Pointer | None = None
@@ -188,35 +214,55 @@ class Row:
     scratch: Pointer | None = None
 
     def each(self, source: Source, columns: Columns, sink: Sink) -> None:
+        """Parts that differ only in where they read, as a dense block's do, share their code."""
         if len(source) == 1:
             self.run(source[0], columns, sink)
             return
         b, edge = self.b, 0
-        for formula in source:
-            start, stop = columns.start - edge, columns.stop - edge
-            ragged = columns.ragged or bool(edge % b.lanes or formula.width % b.lanes)
-            if isinstance(start, int) and isinstance(stop, int):
-                own = Columns(max(start, 0), min(stop, formula.width), ragged)
-            else:
-                own = Columns(b.index(start).most(0), b.index(stop).least(formula.width), ragged)
-            with b.when(own.start < own.stop):
-                self.run(formula, own, lambda n, column, *rest, edge=edge: sink(n, column + edge, *rest))  # type: ignore[misc]
-            edge += formula.width
+        for _, alike in groupby(source, key=Formula.unplaced):
+            first, *_ = parts = list(alike)
+            places = [(load.buffer, load.indexing.start) for part in parts for load in part.loads]
+            with b.nest([len(parts)]) as (number,):
+                own_edge, own = edge + number * first.width, None
+                if len(parts) > 1:
+                    table = b.table(places) + number * (2 * len(first.loads))
+                    own = [
+                        ((table + 2 * n).index(), (table + (2 * n + 1)).index())
+                        for n in range(len(first.loads))
+                    ]
+                ragged = columns.ragged or bool(edge % b.lanes or first.width % b.lanes)
+                span = Columns(0, first.width)
+                if not (columns.start == 0 and columns.stop == sum(part.width for part in source)):
+                    start, stop = b.index(columns.start - own_edge), b.index(columns.stop - own_edge)
+                    span = Columns(start.most(0), stop.least(first.width), ragged)
+                with b.when(span.start < span.stop):
+                    self.run(first, span, partial(_shifted, sink, own_edge), own)
+            edge += len(parts) * first.width
 
     def write(self, source: Source, columns: Columns, target: Pointer) -> None:
         """Its one result, with the first of the columns at `target`."""
         origin = target + -1 * columns.start
         self.each(source, columns, lambda _, column, count, value: (origin + column).store(value, count))
 
-    def address(self, load: Load, width: int) -> Pointer:
-        buffer = self.buffers[load.buffer].of(I8) if load.is_bool else self.buffers[load.buffer]
-        return buffer + load.indexing.at(self.b, (*self.shape, width), self.place)
+    def _address(self, load: Load, width: int, place: tuple[Index, Index]) -> Pointer:
+        buffer = self.buffers[place[0]].of(I8) if load.is_bool else self.buffers[place[0]]
+        return buffer + (
+            load.indexing._replace(start=0).at(self.b, (*self.shape, width), self.place) + place[1]
+        )
 
-    def run(self, formula: Formula, columns: Columns, sink: Sink) -> list[Float]:
-        """Gives the formula's totals."""
+    def run(
+        self,
+        formula: Formula,
+        columns: Columns,
+        sink: Sink,
+        places: Sequence[tuple[Index, Index]] | None = None,
+    ) -> list[Float]:
+        """Gives the formula's totals. `places` are each load's buffer and start, if not its own."""
         b, steps, passes = self.b, formula.steps, formula.passes
+        loads = {n: step.detail for n, step in enumerate(steps) if step.op == LOAD}
+        places = places or [(load.buffer, load.indexing.start) for load in loads.values()]
         rows = {
-            n: self.address(step.detail, formula.width) for n, step in enumerate(steps) if step.op == LOAD
+            n: self._address(loads[n], formula.width, place) for n, place in zip(loads, places, strict=True)
         }
         known: dict[int, Any] = {}
 
@@ -269,6 +315,10 @@ class Row:
         else:
             vector = Pattern.of(formula.columns(load), lanes).read(self.b, row, column, count)
         return vector.compare("!=", 0) if load.is_bool else vector
+
+
+def _shifted(sink: Sink, edge: Index, result: int, column: Index, count: Count, value: Float) -> None:
+    sink(result, column + edge, count, value)
 
 
 class _Total:

@@ -12,7 +12,7 @@ import numpy as np
 from tapwise_lowering.codegen.builder import Builder
 from tapwise_lowering.codegen.formula import Columns, Source, round_up
 from tapwise_lowering.codegen.kernel import Kernel, Task, ceil_div, dot, even_part, unravel
-from tapwise_lowering.codegen.patch import Axis, Patch, Sizes, cheapest, nest, pixel_pitch, staging_cycles
+from tapwise_lowering.codegen.patch import Axis, Patch, Sizes, cheapest, pixel_pitch, staging_cycles
 from tapwise_lowering.codegen.tile import Panels, Runs, Tile
 from tapwise_lowering.codegen.values import I32, Index
 
@@ -153,7 +153,7 @@ class Gradient(Kernel):
             inputs.stage(b, block, self.source, task.buffers, channels, scratch["inputs"])
             cotangents.stage(b, block, self.cotangent, task.buffers, columns, scratch["cotangents"])
             starts, count = scratch["runs"].of(I32), b.variable(b.index(0))
-            with nest(b, block.counts[:-1]) as line:
+            with b.nest(block.counts[:-1]) as line:
                 for side, patch in enumerate(self._patches):
                     (starts + (2 * count.value + side)).store(
                         b.index(dot(line, patch.unit_pitches[:-1])).resized(I32)
@@ -170,7 +170,7 @@ class Gradient(Kernel):
                 )
 
         first = (batch * self.parts + part) * self._taps
-        with nest(b, [self._taps, 1 if self.lanewise else channels.stop - channels.start]) as (tap, channel):
+        with b.nest([self._taps, 1 if self.lanewise else channels.stop - channels.start]) as (tap, channel):
             row = (first + tap) * self._own_channels + row_chunk * self._chunk + channel
             sums = scratch["sums"] + ((tap * self._chunk + channel) * self._width - columns.start)
             for column, lanes in columns.vectors(b):

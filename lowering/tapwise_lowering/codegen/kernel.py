@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tapwise_lowering.codegen.builder import Builder, Routine
-from tapwise_lowering.codegen.formula import round_up
+from tapwise_lowering.codegen.formula import Buffers, round_up
 from tapwise_lowering.codegen.values import POINTER, Index, Int, Pointer
 
 MAX_SCRATCH = 2 << 20
@@ -25,7 +25,7 @@ class Task:
     number: Int
     previous: Int
     """The last one that used this scratch memory."""
-    buffers: Sequence[Pointer]
+    buffers: Buffers
     outputs: Sequence[Pointer]
     scratch: dict[str, Pointer]
 
@@ -63,9 +63,10 @@ class Kernel(Routine):
 
     def write(self, b: Builder) -> None:
         addresses, number, previous, scratch = b.arguments
-        buffers = [(addresses.of(POINTER) + n).pointer() for n in range(self.inputs + len(self.outputs))]
+        buffers = Buffers(addresses.of(POINTER), self.inputs)
+        outputs = [buffers[self.inputs + n] for n in range(len(self.outputs))]
         regions = {name: scratch + edge for name, edge in zip(self.regions, self._edges(), strict=False)}
-        self.write_task(b, Task(number, previous, buffers[: self.inputs], buffers[self.inputs :], regions))
+        self.write_task(b, Task(number, previous, buffers, outputs, regions))
 
 
 def ceil_div(size: int, part: int) -> int:

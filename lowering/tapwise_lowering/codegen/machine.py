@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,42 +25,47 @@ class ObjectFile(NamedTuple):
 Library: TypeAlias = Mapping[str, ObjectFile]
 """By name, with all that they need."""
 
-_lock = threading.RLock()
+_lock = threading.Lock()
 _known: dict[str, ObjectFile] = {}
 _addresses: dict[str, int] = {}
 
 
 @cache
-def _target(isa: InstructionSet) -> Any:
+def _target(isa: InstructionSet, is_hot: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = "-prefer-256-bit" if isa.architecture == "x86_64" else ""
     target = llvm.Target.from_triple(f"{isa.architecture}-unknown-linux-gnu")
-    return target.create_target_machine(isa.cpu, features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(isa.cpu, features, int(is_hot), reloc="pic", codemodel="small")
 
 
-def _object_file(module: Module) -> ObjectFile:
-    target, context = _target(module.isa), llvm.create_context()  # its constants go when it does
-    with llvm.parse_assembly(str(module.llvm), context) as parsed:
-        parsed.triple, parsed.data_layout = target.triple, str(target.target_data)
-        # The generators have vectorised and unrolled already.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-        with llvm.create_pass_builder(target, tuning) as passes:
-            passes.getModulePassManager().run(parsed, passes)
-        return ObjectFile(target.emit_object(parsed), tuple(module.needs))
+def _object_code(text: str, isa: InstructionSet, is_hot: bool) -> bytes:
+    target = _target(isa, is_hot)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        # The generators have vectorised and unrolled already. LLVM's whole pipeline would double the time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        if is_hot:
+            passes.add_instruction_combine_pass()
+            passes.add_loop_rotate_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+        return bytes(target.emit_object(module))
 
 
 def compile(routines: Iterable[Routine]) -> Library:
     """For any instruction set. What this process has compiled or loaded before is not made again."""
     library: dict[str, ObjectFile] = {}
+    begun: dict[str, tuple[Future[bytes], tuple[str, ...]]] = {}
 
-    def make(routine: Routine) -> None:
-        if routine.name not in _known:
+    def begin(routine: Routine) -> None:
+        if routine.name not in _known and routine.name not in begun:
             module = Module(routine)
+            code = compiler.submit(_object_code, str(module.llvm), routine.isa, routine.is_hot)
+            begun[routine.name] = code, tuple(module.needs)
             for needed in module.needs.values():
-                make(needed)
-            _known[routine.name] = _object_file(module)
+                begin(needed)
 
     def collect(name: str) -> None:
         if name not in library:
@@ -67,10 +73,13 @@ def compile(routines: Iterable[Routine]) -> Library:
             for needed in library[name].needs:
                 collect(needed)
 
-    with _lock:
+    routines = list(routines)
+    with ThreadPoolExecutor(1) as compiler:  # LLVM compiles one while Python writes the next
         for routine in routines:
-            make(routine)
-            collect(routine.name)
+            begin(routine)
+    _known.update({name: ObjectFile(code.result(), needs) for name, (code, needs) in begun.items()})
+    for routine in routines:
+        collect(routine.name)
     return library
 
 

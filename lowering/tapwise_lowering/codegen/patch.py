@@ -5,8 +5,7 @@ patch holds the zero padding too, so the product needs no care at the edges.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapwise_lowering.codegen.builder import Builder
-from tapwise_lowering.codegen.formula import Columns, Row, Source
+from tapwise_lowering.codegen.formula import Buffers, Columns, Row, Source
 from tapwise_lowering.codegen.kernel import LINE, ceil_div, dot, pitches_of, unravel
 from tapwise_lowering.codegen.values import Index, Int, Pointer
 
@@ -139,12 +138,6 @@ class Block(NamedTuple):
     """Of units, along each axis."""
 
 
-@contextmanager
-def nest(b: Builder, counts: Sequence[Index]) -> Iterator[list[Index]]:
-    with ExitStack() as loops:
-        yield [0 if count == 1 else loops.enter_context(b.loop(0, count)) for count in counts]
-
-
 @dataclass(frozen=True)
 class Patch:
     axes: tuple[Axis, ...]
@@ -194,11 +187,11 @@ class Patch:
         b: Builder,
         block: Block,
         source: Source,
-        buffers: Sequence[Pointer],
+        buffers: Buffers,
         columns: Columns,
         memory: Pointer,
     ) -> None:
-        with nest(b, [axis.extent(n) for axis, n in zip(self.axes, block.counts, strict=True)]) as places:
+        with b.nest([axis.extent(n) for axis, n in zip(self.axes, block.counts, strict=True)]) as places:
             samples = [*map(Axis.sample, self.axes, block.firsts, places)]
             pixel = memory + dot(places, self.pitches)
             checks = [

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,16 +23,22 @@ _lock = threading.Lock()
 _registered: set[str] = set()
 
 
-def call(handler: Handler, inputs: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Array]:
-    """Inside a trace. The results have these shapes."""
-    return list(kernel_p.bind(*inputs, handler=handler, shapes=tuple(map(tuple, shapes))))
+def call(
+    handler: Handler, inputs: Sequence[Any], shapes: Sequence[Sequence[int]], overwrites: Mapping[int, int]
+) -> list[Array]:
+    """Inside a trace. The results have these shapes, and some may take the memory of some inputs."""
+    return list(
+        kernel_p.bind(
+            *inputs, handler=handler, shapes=tuple(map(tuple, shapes)), overwrites=(*overwrites.items(),)
+        )
+    )
 
 
-def _lower(context: Any, *operands: Any, handler: Handler, shapes: Any) -> Any:
-    return jax.ffi.ffi_lowering(handler.name)(context, *operands)
+def _lower(context: Any, *operands: Any, handler: Handler, shapes: Any, overwrites: Any) -> Any:
+    return jax.ffi.ffi_lowering(handler.name, operand_output_aliases=dict(overwrites))(context, *operands)
 
 
-kernel_p.def_abstract_eval(lambda *_, handler, shapes: [ShapedArray(shape, np.float32) for shape in shapes])
+kernel_p.def_abstract_eval(lambda *_, shapes, **__: [ShapedArray(shape, np.float32) for shape in shapes])
 mlir.register_lowering(kernel_p, _lower, platform="cpu")
 
 

@@ -218,8 +218,14 @@ class Handler(Routine):
     kernel: Kernel
     sharers: int
     """How many calls of the executable run side by side."""
+    at_load: bool = False
+    """Whether it works on weights alone."""
     parameters = (Pointer,)
     result = Pointer
+
+    @property
+    def is_hot(self) -> bool:
+        return not self.at_load
 
     def write(self, b: Builder) -> Pointer:
         kernel = b.helper(self.kernel.parameters, self.kernel.write)

@@ -19,7 +19,7 @@ from tapwise_lowering.codegen.builder import Builder, Routine
 from tapwise_lowering.codegen.direct import Direct, by_width
 from tapwise_lowering.codegen.formula import Columns, round_up
 from tapwise_lowering.codegen.kernel import LINE, Task, ceil_div, dot, even_part, pitches_of
-from tapwise_lowering.codegen.patch import Axis, Block, Sizes, nest, pixel_pitch, staging_cycles
+from tapwise_lowering.codegen.patch import Axis, Block, Sizes, pixel_pitch, staging_cycles
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Runs, Tile
 from tapwise_lowering.codegen.values import I32, Float, Index, Int, Pointer
 
@@ -230,7 +230,7 @@ class Winograd(Direct):
                 with b.when(flag > 0):
                     self._directly(b, task, unit, packed)
                 place = self._unit(task, unit)
-                with nest(b, [SIDE, SIDE]) as (y, x):
+                with b.nest([SIDE, SIDE]) as (y, x):
                     slots, sums = (
                         [*[0] * (len(self.axes) - 2), y, x],
                         scratch["sums"] + (y * SIDE + x) * panels.width,
@@ -240,7 +240,7 @@ class Winograd(Direct):
     def _transform_inputs(self, b: Builder, task: Task, block: Block) -> None:
         patch, scratch, outer = self._patch, task.scratch, self.axes[:-2]
         extents = [axis.extent(count) for axis, count in zip(outer, block.counts, strict=False)]
-        with nest(b, [*extents, *block.counts[-2:]]) as places:
+        with b.nest([*extents, *block.counts[-2:]]) as places:
             tile = scratch["patch"] + dot(places, [*patch.pitches[:-2], *patch.unit_pitches[-2:]])
             target = scratch["inputs"] + dot(places, self._tile_pitches)
             b.call(
@@ -253,7 +253,7 @@ class Winograd(Direct):
             )
         steps = [*(axis.unit_step for axis in outer), 1, 1]
         rows, count = scratch["tiles"].of(I32), b.variable(b.index(0))
-        with nest(b, block.counts) as places:
+        with b.nest(block.counts) as places:
             offset = dot(
                 places, [step * pitch for step, pitch in zip(steps, self._tile_pitches, strict=True)]
             )
@@ -277,7 +277,7 @@ class Winograd(Direct):
         is_mirrored = (0, 0) not in self.taps[-1].slots[0]
         tile, fetched = Tile(self.isa, self.height, panels.vectors, 1, panels.width), b.variable(b.index(0))
         with b.loop(0, POINTS) as row:
-            with nest(b, [math.prod(windows)]) as (plane,):
+            with b.nest([math.prod(windows)]) as (plane,):
                 taps, pitch = packed + (plane * 9 + 8 * is_mirrored) * size, -size if is_mirrored else size
                 target = scratch["filters"] + plane * size
                 b.call(FilterTransform(self.isa), taps, pitch, size, row, target, points["filters"])

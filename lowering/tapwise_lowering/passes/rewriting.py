@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering import compat
 from tapwise_lowering.codegen import host, plans
+from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.ir.dtypes import FLOAT32
 from tapwise_lowering.kernels.convolution.layer import Layer, Role
 from tapwise_lowering.kernels.convolution.primitive import XLA, convolution_p, convolve
@@ -26,14 +27,18 @@ GENERATED = "generated"
 """The strategy of a resize or a pad that a generated kernel reads through."""
 
 
+def instruction_set(options: Options) -> InstructionSet | None:
+    """Of the kernels that will be generated, if any."""
+    return host.kernels().isa if options.on_cpu and not options.sharded else None
+
+
 class Rewriter:
     """For one function, whose last arguments are the `gradients` that its backward pass starts from."""
 
     def __init__(self, options: Options, gradients: int) -> None:
         assert options.platform, "the passes are for one platform"
         self.options, self.platform, self._gradients = options, options.platform, gradients
-        self.isa = host.kernels().isa if options.on_cpu and not options.sharded else None
-        """Of the kernels that will be generated, if any."""
+        self.isa = instruction_set(options)
         self.strategies: dict[Any, str] = {}
         """The variable that each kernel gives → the kernel's strategy."""
         self.backward: set[Any] = set()

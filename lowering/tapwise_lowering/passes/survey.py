@@ -1,18 +1,26 @@
 """Lists the resizes, pads and convolutions of a traced function, with the strategy that each got."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tapwise_lowering.codegen import host
+from tapwise_lowering.codegen.primitive import kernel_p
 from tapwise_lowering.ir.graph import Node
 from tapwise_lowering.kernels.convolution.primitive import XLA, convolution_p
 from tapwise_lowering.kernels.taps.lower import candidates
 from tapwise_lowering.kernels.taps.primitive import taps_p
-from tapwise_lowering.passes.equations import needed, with_inner
+from tapwise_lowering.passes.equations import needed, with_inner, with_scopes
 from tapwise_lowering.passes.rewriting import Rewriter
 
 _CONSTANT_PADS = ("aten.pad.default", "aten.constant_pad_nd.default", "onnx.Pad")
+_PRODUCTS = {
+    "convolution": "convolution",
+    "conv_general_dilated": "convolution",
+    "dot_general": "matrix product",
+}
 
 
 @dataclass(frozen=True)
@@ -37,12 +45,16 @@ class Convolution:
 class Survey(NamedTuple):
     strategies: list[Choice]
     convolutions: list[Convolution]
+    generated: int
+    """How many calls of generated kernels there are."""
+    kernels: str
+    """On a CPU, what computes the program, in words."""
 
 
-def survey(jaxpr: Any, nodes: Sequence[Node], rewriter: Rewriter) -> Survey:
-    """`jaxpr` comes from the interpreter, which names each node's scope after it. The rewriter has run on it.
+def survey(jaxpr: Any, final: Any, nodes: Sequence[Node], rewriter: Rewriter) -> Survey:
+    """`jaxpr` comes from the interpreter, which names each node's scope after it. The passes made `final` of it.
 
-    It leaves loops and branches alone, so their kernels get what they get by default.
+    The rewriter leaves loops and branches alone, so their kernels get what they get by default.
     """
     by_name, choices, convolutions = {node.name: node for node in nodes}, [], []
     every = ((top, *each) for top in needed(jaxpr.eqns, jaxpr.outvars) for each in with_inner(top))
@@ -65,4 +77,20 @@ def survey(jaxpr: Any, nodes: Sequence[Node], rewriter: Rewriter) -> Survey:
             continue
         shape, result = (list(variables[0].aval.shape) for variables in (equation.invars, equation.outvars))
         choices.append(Choice(node.name, node.op, node.module, transposed, shape, result, strategy))
-    return Survey(choices, convolutions)
+    generated = sum(equation.primitive is kernel_p for equation in final.eqns)
+    return Survey(
+        choices, convolutions, generated, _kernels(final, generated) if rewriter.options.on_cpu else ""
+    )
+
+
+def _kernels(final: Any, generated: int) -> str:
+    isa, description = host.kernels()
+    if isa is None:
+        return description
+    products = Counter(
+        f"{equation.invars[0].aval.dtype} {_PRODUCTS[equation.primitive.name]}"
+        for equation, _ in with_scopes(final)
+        if equation.primitive.name in _PRODUCTS
+    )
+    left = ", ".join(f"{count} × {what}" for what, count in products.items())
+    return f"{generated} generated for {description}" + f"; plain XLA for {left}" * bool(left)

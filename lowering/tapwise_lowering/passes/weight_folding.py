@@ -44,13 +44,22 @@ def _stays(equation: Any, source: int) -> bool:
     return bool(source and (spreads or size > MAX_GROWTH * source)) or calls or bool(equation.effects)
 
 
-def split(closed: ClosedJaxpr, weights: Sequence[str]) -> tuple[ClosedJaxpr, ClosedJaxpr, list[str]]:
-    """`weights` names the first arguments. Gives a `Lowered`'s `prepare`, `main` and `prepared`."""
+class Split(NamedTuple):
+    """As in `Lowered`."""
+
+    prepare: ClosedJaxpr
+    main: ClosedJaxpr
+    prepared: list[str]
+    direct: list[int]
+
+
+def split(closed: ClosedJaxpr, weights: Sequence[str], folds: bool = True) -> Split:
+    """`weights` names the first arguments."""
     jaxpr, later = closed.jaxpr, []
     stored, equations = jaxpr.invars[: len(weights)], needed(jaxpr.eqns, jaxpr.outvars)
     known = {var: _Known(name, var.aval.size or 1, False) for var, name in zip(stored, weights, strict=True)}
     known |= {var: _constant(x, var.aval) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
-    for equation in equations:
+    for equation in equations if folds else ():
         ready = (
             [_constant(a.val, a.aval) if isinstance(a, Literal) else known[a] for a in equation.invars]
             if variables(equation.invars) <= known.keys()
@@ -71,5 +80,9 @@ def split(closed: ClosedJaxpr, weights: Sequence[str]) -> tuple[ClosedJaxpr, Clo
     def part(arguments: Sequence[Any], results: Sequence[Any]) -> ClosedJaxpr:
         return compat.part_of(closed, arguments, needed(equations, results, arguments), results)
 
-    main = part([*prepared, *jaxpr.invars], jaxpr.outvars)
-    return part(stored, prepared), main, [known[var].name for var in prepared]
+    read = variables(
+        [*jaxpr.outvars, *(a for e in needed(equations, jaxpr.outvars, prepared) for a in e.invars)]
+    )
+    direct = [number for number, var in enumerate(stored) if var in read]
+    main = part([*prepared, *(stored[n] for n in direct), *jaxpr.invars[len(weights) :]], jaxpr.outvars)
+    return Split(part(stored, prepared), main, [known[var].name for var in prepared], direct)

@@ -41,7 +41,6 @@ class ServedModel(LoadedModel):
             from tapwise_server.serving.bounded_engine import BoundedEngine  # slow to import
 
             engine = BoundedEngine(bundle, self._request_memory)
-        vars(bundle).pop("weights", None)  # the engine has them, and one copy is enough
         super().__init__(bundle.graph, bundle.manifest.weights, engine, batch_axis, settings.max_shapes)
         self.version, self.metrics = compiler.version, compiler.metrics
         self.processing_spec = bundle.processing_spec

@@ -11,8 +11,8 @@ from jax import Array
 
 from tapwise_lowering import boundary, lower, microbatches
 from tapwise_lowering.ir.dtypes import is_float
-from tapwise_lowering.options import FULL
-from tapwise_server.training.step import Arrays, Controls, State, Step, Tensors, sizes_of
+from tapwise_lowering.options import FULL, Options
+from tapwise_server.training.step import Arrays, Controls, Found, State, Step, Tensors, sizes_of
 
 
 def count(step: Step, state: Any, fixed: Tensors, batch: Tensors) -> int:
@@ -26,6 +26,14 @@ def count(step: Step, state: Any, fixed: Tensors, batch: Tensors) -> int:
     sizes, signature = sizes_of(graph, batch), lower.Signature(parameters | fixed)
     forward = lower.trace(graph, sizes, replace(step.options, precision=FULL), signature)
     return microbatches.count(graph, sizes, forward.jaxpr, signature.weights)
+
+
+def _add(options: Options, total: Found, more: Found) -> Found:
+    def added() -> tuple[Tensors, Array]:
+        return jax.tree.map(jnp.add, total.gradients, more.gradients), total.loss + more.loss
+
+    gradients, loss = lower.in_place(added, total.gradients, options)
+    return Found(loss, gradients, {})
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class Microbatched:
         )
         gradients = build(traced)
         found = gradients.out_info
-        add = boundary.trace(partial(jax.tree.map, jnp.add), found, found, donate_argnums=0)
+        add = boundary.trace(partial(_add, step.options), found, found, donate_argnums=0)
         update = boundary.trace(step.update, state, found, controls, donate_argnums=0)
         return cls(count, divisors, gradients, build(add), build(update))
 

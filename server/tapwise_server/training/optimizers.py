@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from tapwise_lowering.kernels.taps.arrays import materialize
 from tapwise_server.training.recipe import Optimizer, Recipe
 
 _CLIP_EPS = 1e-6
@@ -59,25 +58,9 @@ def moved(spec: Optimizer, rate: Array, gradients: Any, old: tuple[Any, Any]) ->
     return jax.tree.map(lambda p, m: (p - rate.astype(p.dtype) * m).astype(p.dtype), parameters, moves), state
 
 
-def moved_flat(spec: Optimizer, rate: Array, gradients: Any, old: tuple[Any, Any]) -> tuple[Any, Any]:
-    """The same, for a CPU: a loop whose last axis is a filter's 3 places fills no vector."""
-    flat = lax.optimization_barrier(jax.tree.map(jnp.ravel, (gradients, old)))
-    new = lax.optimization_barrier(moved(spec, rate, *flat))
-    shaped: tuple[Any, Any] = jax.tree.map(lambda array, like: array.reshape(like.shape), new, old)
-    return shaped
-
-
-def _squares(gradient: Array) -> Array:
-    """By rows first: on a CPU, XLA sums to a single number several times as slowly.
-
-    Behind a barrier, or the squares are stored to be shared with Adam's.
-    """
-    return materialize(jnp.square(materialize(gradient)).sum(range(1, gradient.ndim))).sum()
-
-
 def clipped(gradients: Any, recipe: Recipe) -> tuple[Any, Array]:
     """Also the norm before clipping."""
-    norm = jnp.sqrt(sum(map(_squares, jax.tree.leaves(gradients))))
+    norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in jax.tree.leaves(gradients)))
     if recipe.clip_norm is not None:
         scale = jnp.minimum(1, recipe.clip_norm / (norm + _CLIP_EPS))
         gradients = jax.tree.map(lambda g: g * scale.astype(g.dtype), gradients)

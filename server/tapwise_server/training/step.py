@@ -144,10 +144,13 @@ class Step:
         return state, jnp.stack([loss, norm.astype(loss.dtype)])
 
     def _moved(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
-        gradients, norm = optimizers.clipped(gradients, self.recipe)
-        move = optimizers.moved_flat if self.options.on_cpu else optimizers.moved
         old, scaling = (state.parameters, state.optimizer), state.scaling
-        new = move(self.recipe.optimizer, rate, gradients, old)
+
+        def update() -> tuple[Any, Array]:
+            bounded, norm = optimizers.clipped(gradients, self.recipe)
+            return optimizers.moved(self.recipe.optimizer, rate, bounded, old), norm
+
+        new, norm = lower.in_place(update, old, self.options)
         if scaling:
             scaling, skips = loss_scale.after_step(scaling, norm)
             new, norm = jax.tree.map(partial(jnp.where, skips), (old, 0), (new, norm))

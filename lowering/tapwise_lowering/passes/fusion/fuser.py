@@ -1,7 +1,7 @@
 """Stores a node only when something needs it in memory, with one kernel for all that leads up to it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from functools import cache
@@ -23,8 +23,8 @@ from tapwise_lowering.codegen.kernel import MAX_SCRATCH, Kernel
 from tapwise_lowering.codegen.loop import Loop
 from tapwise_lowering.codegen.pack import Pack
 from tapwise_lowering.codegen.threads import Handler
-from tapwise_lowering.passes.equations import needed
 from tapwise_lowering.passes.fusion import graph, nodes, products
+from tapwise_lowering.passes.fusion.graph import Graph
 from tapwise_lowering.passes.fusion.nodes import (
     BROADCAST,
     OPAQUE,
@@ -39,8 +39,8 @@ from tapwise_lowering.passes.fusion.nodes import (
 )
 from tapwise_lowering.passes.fusion.walk import Walk
 
-MIN_ELEMENTS = 8
-"""Fewer are left to XLA."""
+SMALL = 256
+"""Elements. Larger arrays of very short rows are left to XLA, which vectorises across the rows."""
 MAX_DEPTH = 96
 """Of the nodes in one kernel, views included."""
 
@@ -51,23 +51,19 @@ def fuse(
     weights: int,
     isa: InstructionSet,
     sharers: int = 1,
+    replaced: Sequence[Array] = (),
 ) -> list[Array]:
-    """Inside a trace: the function's results. The first of the arrays are `weights`, prepared at load."""
+    """Inside a trace: the function's results. The first of the arrays are `weights`, prepared at load.
+
+    The first results may take the memory of the `replaced` arrays, one for each.
+    """
     closed = jax.make_jaxpr(function)(list(arrays))
-    jaxpr = closed.jaxpr
-    known = {
-        var: nodes.given(x, n < weights) for n, (var, x) in enumerate(zip(jaxpr.invars, arrays, strict=True))
-    }
-    for var, x in zip(jaxpr.constvars, closed.consts, strict=True):
-        known[var] = nodes.given(x, static=not isinstance(x, jax.core.Tracer))
-    rules = graph.RULES | graph.reduction_rules(isa.lanes) | products.rules(isa)
-    effects = []
-    for equation in needed(jaxpr.eqns, jaxpr.outvars):
-        made = graph.translate(equation, [graph.operand(atom, known) for atom in equation.invars], rules)
-        known.update(zip(equation.outvars, made, strict=True))
-        effects += made if equation.effects else []
-    results = [graph.operand(atom, known) for atom in jaxpr.outvars]
-    return _Fuser(isa, sharers).run(results, effects)
+    made = Graph(graph.RULES | graph.reduction_rules(isa.lanes) | products.rules(isa))
+    results = made.add(closed, [nodes.given(x, static=n < weights) for n, x in enumerate(arrays)])
+    given = {id(node.array): node for node in made.constants}
+    pairs = zip(results, replaced, strict=False)
+    successors = {_unshaped(y): given[id(x)] for y, x in pairs if id(x) in given}
+    return _Fuser(isa, sharers, successors).run(results, made.effects)
 
 
 class _Begun(NamedTuple):
@@ -79,8 +75,8 @@ class _Begun(NamedTuple):
 
 
 class _Fuser:
-    def __init__(self, isa: InstructionSet, sharers: int) -> None:
-        self._isa, self._sharers = isa, sharers
+    def __init__(self, isa: InstructionSet, sharers: int, replaced: Mapping[Node, Node]) -> None:
+        self._isa, self._sharers, self._replaced = isa, sharers, replaced
         self._begun: dict[Node, _Begun] = {}
 
     def run(self, results: Sequence[Node], effects: Sequence[Node]) -> list[Array]:
@@ -121,11 +117,18 @@ class _Fuser:
                 node.array = node.plain(*arrays)
 
     def _call(
-        self, kernel: Kernel, inputs: Sequence[Node], named: Node, shapes: Sequence[Shape]
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Node],
+        named: Node,
+        shapes: Sequence[Shape],
+        overwrites: Mapping[int, int] | None = None,
     ) -> list[Array]:
-        handler = Handler(self._isa, replace(kernel, inputs=len(inputs)), self._sharers)
+        handler = Handler(
+            self._isa, replace(kernel, inputs=len(inputs)), *((1, True) if named.static else (self._sharers,))
+        )
         with _scope(named):
-            return primitive.call(handler, [node.array for node in inputs], shapes)
+            return primitive.call(handler, [node.array for node in inputs], shapes, overwrites or {})
 
     def _store(self, node: Node) -> None:
         while node.is_pending:
@@ -146,7 +149,7 @@ class _Fuser:
             self._store(node)
 
     def _otherwise(self, node: Node) -> None:
-        if node.op in (TRANSPOSE, TAKE) and not node.is_bool and node.size >= MIN_ELEMENTS:
+        if node.op in (TRANSPOSE, TAKE) and not node.is_bool and node.size > 1:
             width = next(size for size in reversed(node.shape) if size > 1)
             with suppress(NotIndexableError):
                 node.array = self._copy(node, (1, node.size // width, width), width)
@@ -178,7 +181,7 @@ class _Fuser:
         """Gives the nodes that have to be stored first, if any."""
         is_reduction = node.op in REDUCTIONS
         size = node.operands[0].size if is_reduction else node.size
-        if node.is_bool or size < MIN_ELEMENTS:
+        if node.is_bool or size == 1:
             raise NotIndexableError
         if is_reduction and not node.reduces_rows:
             return self._across_rows(node)
@@ -196,13 +199,36 @@ class _Fuser:
         source = walk.source(results, totals) if len(stored) > 1 else source
         source = source if reduced else self._widened(source, long)
         kernel = Loop(self._isa, 0, 1, size // sum(f.width for f in source), source, (None,) * len(results))
-        if (kernel.width < FEW and not reduced) or kernel.scratch > MAX_SCRATCH:
+        if (kernel.width < FEW and size > SMALL and not reduced) or kernel.scratch > MAX_SCRATCH:
             raise NotIndexableError
-        self._assign(kernel, walk.buffers, [*results, *totals])
+        overwrites = {} if reduced else self._overwrites(source, walk.buffers, results)
+        self._assign(kernel, walk.buffers, [*results, *totals], overwrites)
         return []
 
-    def _assign(self, kernel: Kernel, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        arrays = self._call(kernel, inputs, outputs[0], [node.shape for node in outputs])
+    def _overwrites(self, source: Source, inputs: Sequence[Node], results: Sequence[Node]) -> dict[int, int]:
+        """Inputs → the results that replace them, where each element is read only for its own place."""
+        pairs = {
+            inputs.index(old): n
+            for n, new in enumerate(results)
+            if (old := self._replaced.get(new)) and old in inputs
+        }
+        moved = {
+            x.buffer for part in source for x in part.loads if x.indexing != Indexing.dense(results[0].size)
+        }
+        return {
+            old: new
+            for old, new in pairs.items()
+            if old not in moved and inputs[old].shape == results[new].shape
+        }
+
+    def _assign(
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        overwrites: Mapping[int, int] | None = None,
+    ) -> None:
+        arrays = self._call(kernel, inputs, outputs[0], [node.shape for node in outputs], overwrites)
         for node, array in zip(outputs, arrays, strict=True):
             node.array = array
 
@@ -315,6 +341,10 @@ class _Fuser:
             (epilogue,) = walk.source(results)
         self._assign(replace(kernel, epilogue=epilogue), [*walk.buffers, *packed], results)
         return []
+
+
+def _unshaped(node: Node) -> Node:
+    return node.operands[0] if node.op == RESHAPE else node
 
 
 def _scope(node: Node) -> Any:

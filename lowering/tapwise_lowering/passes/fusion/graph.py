@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.core import Tracer
+from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering import compat
 from tapwise_lowering.codegen.formula import CONSTANT
@@ -20,6 +22,7 @@ from tapwise_lowering.kernels.taps.fixed_point import FixedPoint
 from tapwise_lowering.kernels.taps.lower import tables_of
 from tapwise_lowering.kernels.taps.primitive import apply_taps
 from tapwise_lowering.kernels.taps.table import Table
+from tapwise_lowering.passes.equations import needed
 from tapwise_lowering.passes.fusion import nodes
 from tapwise_lowering.passes.fusion.nodes import (
     CHOOSE,
@@ -57,7 +60,38 @@ def rule(*primitives: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def translate(equation: Any, operands: list[Node], rules: dict[str, Rule]) -> list[Node]:
+@dataclass
+class Graph:
+    rules: dict[str, Rule]
+    constants: list[Node] = field(default_factory=list)
+    """What the functions close over."""
+    effects: list[Node] = field(default_factory=list)
+    """Of the ops that must run although no result needs them."""
+
+    def add(self, closed: ClosedJaxpr, arguments: Sequence[Node]) -> list[Node]:
+        """Gives the function's results."""
+        jaxpr, constants = closed.jaxpr, [nodes.given(x, not isinstance(x, Tracer)) for x in closed.consts]
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+        self.constants += constants
+
+        def read(atom: Any) -> Node:
+            if not isinstance(atom, Literal):
+                return known[atom]
+            value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
+            return nodes.given(value, static=True) if value.ndim else nodes.constant(value, value.dtype)
+
+        for equation in needed(jaxpr.eqns, jaxpr.outvars):
+            operands, callee = [*map(read, equation.invars)], compat.callee(equation)
+            if callee is None or LEFT_TO_XLA in compat.scope_of(equation):
+                results = _translate(equation, operands, self.rules)
+            else:
+                results = self.add(callee, operands)
+            known.update(zip(equation.outvars, results, strict=True))
+            self.effects += results if equation.effects else []
+        return [*map(read, jaxpr.outvars)]
+
+
+def _translate(equation: Any, operands: list[Node], rules: dict[str, Rule]) -> list[Node]:
     """A node for each of its results."""
     name, scope = equation.primitive.name, compat.scope_of(equation)
     avals = [var.aval for var in (*equation.invars, *equation.outvars)]
@@ -90,16 +124,6 @@ def translate(equation: Any, operands: list[Node], rules: dict[str, Rule]) -> li
     for node in (results := made if isinstance(made, list) else [made]):
         node.scope = node.scope or scope
     return results
-
-
-def operand(atom: Any, known: dict[Any, Node]) -> Node:
-    if not isinstance(atom, Literal):
-        return known[atom]
-    return (
-        nodes.given(np.asarray(atom.val), static=True)
-        if atom.aval.shape
-        else nodes.constant(atom.val, atom.aval.dtype)
-    )
 
 
 def _binder(equation: Any) -> Callable[..., Any]:
@@ -215,7 +239,7 @@ def reads_through(x: Any, passes: Sequence[Pass], transposed: bool) -> bool:
 def _fits(shape: Shape, tables: Sequence[tuple[int, Table]]) -> bool:
     def fits(axis: int, table: Table) -> bool:
         channels = math.prod(shape[axis + 1 :])
-        return channels >= MIN_CHANNELS and 0 < table.out_size and table.width <= MAX_TAPS and not table.runs
+        return channels >= MIN_CHANNELS and table.out_size > 0 and table.width <= MAX_TAPS and not table.runs
 
     return all(fits(*each) for each in tables)
 

@@ -57,7 +57,6 @@ def _dot(isa: InstructionSet, a: Node, b: Node, *, dimension_numbers: Any, **_: 
         return Node(
             PRODUCT, shape, FLOAT32, [a, b], plans.of_transposed_product(isa, batch, rows, depth, columns)
         )
-    kernel = plans.of_product(isa, batch, rows, depth, columns)
-    return kernel and Node(
-        PRODUCT, shape, FLOAT32, [transpose(a, (0, 2, 1)) if a_is_turned else a, b], kernel
-    )
+    if (kernel := plans.of_product(isa, batch, rows, depth, columns)) is None:
+        return None
+    return Node(PRODUCT, shape, FLOAT32, [transpose(a, (0, 2, 1)) if a_is_turned else a, b], kernel)
