@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tapwise_lowering.codegen.builder import Builder, Variable
-from tapwise_lowering.codegen.functions import FUNCTIONS, REDUCTIONS
+from tapwise_lowering.codegen.functions import COMPARISONS, FUNCTIONS, OF_BOOLS, REDUCTIONS
 from tapwise_lowering.codegen.indexing import Factor, Factors, Indexing, NotIndexableError, offsets
 from tapwise_lowering.codegen.values import I8, Bool, Float, Index, Int, Pointer, first_lanes
 
@@ -73,13 +73,21 @@ class Formula:
     @cached_property
     def kept(self) -> list[int]:
         """The steps that a later pass reads from scratch memory."""
-        crossing = (
-            n
-            for (op, operands, _), level in zip(self.steps, self.passes, strict=True)
-            for n in operands
-            if op not in REDUCTIONS and self.passes[n] < level
-        )
-        return sorted({n for n in crossing if self.steps[n].operands and not self.uniform[n]})
+        steps, passes = self.steps, self.passes
+        left = [n for step, level in zip(steps, passes, strict=True) if step.op not in REDUCTIONS for n in step.operands if passes[n] < level]
+        kept = set()
+        while left:
+            if self._is_bool(n := left.pop()):  # it is computed again
+                left += steps[n].operands
+            elif steps[n].operands and not self.uniform[n]:
+                kept.add(n)
+        return sorted(kept)
+
+    def _is_bool(self, n: int) -> bool:
+        op, operands, detail = self.steps[n]
+        if op == "select_n":
+            return self._is_bool(operands[1])
+        return op in COMPARISONS or op in OF_BOOLS or (op == LOAD and detail.is_bool)
 
     @property
     def loads(self) -> list[Load]:

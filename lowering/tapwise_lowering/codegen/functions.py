@@ -96,6 +96,7 @@ def _comparison(relation: str) -> Callable[..., Any]:
     return lambda a, b: a.compare(relation, b)
 
 
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 COSTLY: dict[str, Callable[..., Any]] = {
     "erf": erf,
     "exp": exp,
@@ -109,7 +110,7 @@ COSTLY: dict[str, Callable[..., Any]] = {
 OF_FLOATS: dict[str, Callable[..., Any]] = {
     **COSTLY,
     **{name: getattr(operator, name) for name in ("abs", "add", "mul", "neg", "sub")},
-    **{n: _comparison(r) for n, r in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items()},
+    **{name: _comparison(relation) for name, relation in COMPARISONS.items()},
     "add_any": operator.add,
     "div": operator.truediv,
     "floor": Float.floor,
