@@ -118,7 +118,7 @@ def evaluate(function, arrays, run=between_guards):
             operands = [*map(read, equation.invars)]
             if equation.primitive is kernel_p:
                 kernels.append(equation.params["handler"].kernel)
-                results = run(kernels[-1], operands)
+                results = [*run(kernels[-1], operands[:-1]), operands[-1]]
             elif equation.primitive.name == "reshape" and not equation.params["dimensions"]:
                 results = operands
             else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tapwise_lowering.codegen.builder import Builder
-from tapwise_lowering.codegen.formula import LOAD, Columns, Formula, Load, Row, Source, round_up
+from tapwise_lowering.codegen.formula import LOAD, Columns, Count, Formula, Load, Row, Source, round_up
 from tapwise_lowering.codegen.kernel import LINE, Kernel, Task, ceil_div, dot, even_part, pitches_of, unravel
 from tapwise_lowering.codegen.patch import (
     Axis,
@@ -22,7 +22,7 @@ from tapwise_lowering.codegen.patch import (
     staging_cycles,
 )
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Panels, Runs, Tile
-from tapwise_lowering.codegen.values import I32, Index, Int, Pointer
+from tapwise_lowering.codegen.values import I32, Float, Index, Int, Pointer
 
 CHUNK = 48 << 10
 """Floats of the filter that one task works with. They stay in the second-level cache, beside the patch."""
@@ -240,7 +240,11 @@ class Direct(Kernel):
             own = packed + panel * panels.size
             # The first tiles each fetch a share of the next task's panel, which no cache may hold yet.
             share = top // self.height * (panels.depth * LINE)
-            ahead = (share < panels.size).select(own + (share + self._chunk * panels.size), own)
+            later = own
+            if self._in_place:  # and the others the next tile's rows
+                rows = task.scratch["rows"].of(I32) + (top + self.height)
+                later = panel.equals(first).select(a + rows.index(), own)
+            ahead = (share < panels.size * (self._chunks > 1)).select(own + (share + self._chunk * panels.size), later)
             group = panel // panels.each * (self.channels // panels.groups) if panels.groups > 1 else 0
             sums = task.scratch["sums"] + (panels.first_column(panel) - panels.first_column(first))
             for each in by_width(b, tile, panels, panel):
@@ -282,11 +286,11 @@ class Direct(Kernel):
         ]
         with b.when(reduce(lambda x, y: x & y, checks) if checks else True):
             pixel = dot(place, pitches_of(shape, self.epilogue.width))
-            Row(b, task.buffers, shape, place, sums + -1 * columns.start).run(
-                self.epilogue,
-                columns,
-                lambda n, column, count, value: (task.outputs[n] + pixel + column).store(value, count),
-            )
+
+            def sink(result: int, column: Index, count: Count, value: Float) -> None:
+                (task.outputs[result] + pixel + column).store(value, count)
+
+            Row(b, task.buffers, shape, place, sums + -1 * columns.start).run(self.epilogue, columns, sink)
 
 
 def by_width(b: Builder, tile: Tile, panels: Panels, panel: Int) -> Any:

@@ -22,6 +22,7 @@ LOAD, CONSTANT, SUMS = "load", "constant", "sums"
 """The steps that take no operand. `SUMS` is the result of the kernel's product."""
 FEW = 4
 """So many columns can be read one by one, and a vector can be picked from so many."""
+AHEAD, ROWS_AHEAD, STREAMED = 1024, 8, 1 << 14
 _HELD = 8
 """Inputs whose addresses a task reads once."""
 
@@ -282,7 +283,7 @@ class Row:
             if n not in memo:
                 op, operands, detail = steps[n]
                 if op == LOAD:
-                    memo[n] = self._load(formula, n, rows[n], column, count)
+                    memo[n] = self._load(formula, n, rows[n], column, count, level)
                 elif op == CONSTANT:
                     memo[n] = b.vector(float(detail))
                 elif op == SUMS:
@@ -316,13 +317,29 @@ class Row:
             known |= {n: total.result() for n, total in totals.items()}
         return [known[n].lane(0) for n in formula.totals]
 
-    def _load(self, formula: Formula, n: int, row: Pointer, column: Index, count: Count) -> Any:
+    def _load(self, formula: Formula, n: int, row: Pointer, column: Index, count: Count, level: int) -> Any:
         load, lanes = formula.steps[n].detail, self.b.lanes
         if formula.uniform[n]:
             vector = (row.ints() if load.is_bool else row.floats()).splat(lanes)
         else:
-            vector = Pattern.of(formula.columns(load), lanes).read(self.b, row, column, count)
+            pattern = Pattern.of(formula.columns(load), lanes)
+            vector = pattern.read(self.b, row, column, count)
+            if AHEAD and level == 0 and pattern.advance == lanes and (ahead := _ahead(load.indexing, formula.width)):
+                (row + (column + ahead)).prefetch()
         return vector.compare("!=", 0) if load.is_bool else vector
+
+
+def lookahead(pitch: int) -> int:
+    """Floats from a place in a row to the same place in a row that should be on its way from memory."""
+    return AHEAD if pitch > 8 * AHEAD else pitch * max(ROWS_AHEAD, AHEAD // pitch)
+
+
+def _ahead(indexing: Indexing, width: int) -> int:
+    """0 for an array that the cache holds, such as a bias."""
+    if math.prod(factor.size for factor in indexing.factors if factor.stride or factor.table) < STREAMED:
+        return 0
+    rows = indexing.axes((indexing.size // width, width))[0] or (Factor(1, width),)
+    return lookahead(max(rows[-1].table or [0]) // rows[-1].size or abs(rows[-1].stride) or width)
 
 
 def _shifted(sink: Sink, edge: Index, result: int, column: Index, count: Count, value: Float) -> None:

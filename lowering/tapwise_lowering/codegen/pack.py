@@ -51,6 +51,11 @@ class Pack(Kernel):
     shape: tuple[int, int, int]
     width: int
 
+    def check(self) -> None:
+        """Raises `NotIndexableError` unless the source is contiguous along the columns or some of the rows."""
+        for indexing in self._rows[1:]:
+            indexing.axes(self._rows.shape)
+
     @property
     def _panels(self) -> int:
         return ceil_div(self.shape[2], self.width)

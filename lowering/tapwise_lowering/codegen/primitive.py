@@ -17,6 +17,7 @@ from tapwise_lowering.codegen.threads import Handler
 
 kernel_p = Primitive("kernel")
 kernel_p.multiple_results = True
+FIRST_TURN = np.float32(0)
 
 _PREFIX = f"tapwise_{Handler.__name__.lower()}_"
 _lock = threading.Lock()
@@ -24,14 +25,17 @@ _registered: set[str] = set()
 
 
 def call(
-    handler: Handler, inputs: Sequence[Any], shapes: Sequence[Sequence[int]], overwrites: Mapping[int, int]
-) -> list[Array]:
-    """Inside a trace. The results have these shapes, and some may take the memory of some inputs."""
-    return list(
-        kernel_p.bind(
-            *inputs, handler=handler, shapes=tuple(map(tuple, shapes)), overwrites=(*overwrites.items(),)
-        )
+    handler: Handler, inputs: Sequence[Any], turn: Any, shapes: Sequence[Sequence[int]], overwrites: Mapping[int, int]
+) -> tuple[list[Array], Array]:
+    """Inside a trace. The results have these shapes, and some may take the memory of some inputs.
+
+    It also takes the last kernel's `turn`, and gives its own. XLA would otherwise run kernels side by side,
+    and with more threads than cores, each would wait for a thread that the system has put to sleep.
+    """
+    *results, own_turn = kernel_p.bind(
+        *inputs, turn, handler=handler, shapes=(*map(tuple, shapes), ()), overwrites=(*overwrites.items(),)
     )
+    return results, own_turn
 
 
 def _lower(context: Any, *operands: Any, handler: Handler, shapes: Any, overwrites: Any) -> Any:

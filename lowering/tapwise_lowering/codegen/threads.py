@@ -19,8 +19,8 @@ from tapwise_lowering.codegen.xla_ffi import field
 TEAMS = 32
 """Kernels that can run at once. One more waits its turn."""
 MAX_THREADS = 128
-LINGER = 100_000
-"""Nanoseconds."""
+LINGER = 8_000
+"""Nanoseconds after a kernel. It bridges the gap to the next, and hardly delays XLA's own loops."""
 _MONOTONIC = 1
 _LINE = 64
 
@@ -90,9 +90,10 @@ def _help(b: Builder) -> None:
                 seat = field(team, _Team, "joined").atomic("add", 1)
                 with b.when(seat < field(team, _Team, "threads").ints()), b.when(_has_scratch(b, team, seat)):
                     _work(b, team, seat)
-                    deadline.value = _now(b) + LINGER
             inside.atomic("add", -1)
             served.value = seen
+        with b.when((seen & 1).equals(1)):
+            deadline.value = _now(b) + LINGER
         with b.when(_now(b) > deadline.value):
             helpers.atomic("add", -1)
             with b.when(~is_open(round_.atomic_load())):  # or a kernel has just counted on this helper
@@ -202,7 +203,8 @@ class Run(Routine):
         return team
 
     def _buffers(self, b: Builder, frame: Pointer) -> Pointer:
-        counts = [field(frame, ffi.CallFrame, f"{name}.size").ints() for name in ("args", "rets")]
+        """All but the last argument and the last result, which only order the calls."""
+        counts = [field(frame, ffi.CallFrame, f"{name}.size").ints() - 1 for name in ("args", "rets")]
         addresses = b.on_stack(POINTER, counts[0] + counts[1])
         for name, count, first in zip(("args", "rets"), counts, (b.index(0), counts[0]), strict=True):
             listed = field(frame, ffi.CallFrame, f"{name}.{name}").pointer().of(POINTER)

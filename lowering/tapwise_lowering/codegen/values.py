@@ -66,7 +66,7 @@ class Value:
         return self.like(self.operand(number))
 
     def splat(self, lanes: int) -> Self:
-        empty = ir.Constant(ir.VectorType(self.llvm.type, 1), ir.Undefined)
+        empty = ir.Constant(ir.VectorType(self.llvm.type, lanes), ir.Undefined)
         return self.like(self.code.insert_element(empty, self.llvm, I32(0))).shuffle([0] * lanes)
 
     def shuffle(self, lanes: Sequence[int], other: Self | None = None) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -41,8 +41,10 @@ from tapwise_lowering.passes.fusion.walk import Walk
 
 SMALL = 256
 """Elements. Larger arrays of very short rows are left to XLA, which vectorises across the rows."""
-MAX_DEPTH = 96
-"""Of the nodes in one kernel, views included."""
+MAX_PROLOGUE = 64
+"""Steps of a formula that a product reads through. Its threads and its overlapping blocks each repeat them."""
+MAX_DEPTH = 64
+"""Of the ops in one kernel."""
 
 
 def fuse(
@@ -58,7 +60,7 @@ def fuse(
     The first results may take the memory of the `replaced` arrays, one for each.
     """
     closed = jax.make_jaxpr(function)(list(arrays))
-    made = Graph(graph.RULES | graph.reduction_rules(isa.lanes) | products.rules(isa))
+    made = Graph(graph.rules(isa.lanes) | products.rules(isa))
     results = made.add(closed, [nodes.given(x, static=n < weights) for n, x in enumerate(arrays)])
     given = {id(node.array): node for node in made.constants}
     pairs = zip(results, replaced, strict=False)
@@ -78,6 +80,7 @@ class _Fuser:
     def __init__(self, isa: InstructionSet, sharers: int, replaced: Mapping[Node, Node]) -> None:
         self._isa, self._sharers, self._replaced = isa, sharers, replaced
         self._begun: dict[Node, _Begun] = {}
+        self._turn: Any = primitive.FIRST_TURN
 
     def run(self, results: Sequence[Node], effects: Sequence[Node]) -> list[Array]:
         end = Node(OPAQUE, (), None, [*results, *effects])
@@ -91,12 +94,12 @@ class _Fuser:
             elif node.op == PRODUCT:
                 self._begin(node)
             elif node.is_pending:
-                node.depth = 1 + max(x.depth if x.is_pending else 0 for x in node.operands)
-                if node.depth > MAX_DEPTH:
+                node.depth = max(x.depth if x.is_pending else 0 for x in node.operands) + (node.op not in VIEWS)
+                # To wait with these would only keep their operands in memory.
+                is_due = node.readers == [end] or (node.op in REDUCTIONS and not node.reduces_rows)
+                if node.is_kept or node.depth > MAX_DEPTH or (is_due and node.op != BROADCAST):
                     self._store(node)
-        # The last first, since its kernel may give earlier ones on the way.
-        arrays = {node: self._array(node) for node in sorted(results, key=lambda node: -node.number)}
-        return [arrays[node] for node in results]
+        return [*map(self._array, results)]
 
     def _array(self, node: Node) -> Any:
         """For XLA, which fuses a broadcast or a slice into its reader."""
@@ -124,11 +127,13 @@ class _Fuser:
         shapes: Sequence[Shape],
         overwrites: Mapping[int, int] | None = None,
     ) -> list[Array]:
-        handler = Handler(
-            self._isa, replace(kernel, inputs=len(inputs)), *((1, True) if named.static else (self._sharers,))
-        )
+        kernel, arrays = replace(kernel, inputs=len(inputs)), [node.array for node in inputs]
+        handler = Handler(self._isa, kernel, 1 if named.static else self._sharers, named.static)
+        turn = primitive.FIRST_TURN if named.static else self._turn
         with _scope(named):
-            return primitive.call(handler, [node.array for node in inputs], shapes, overwrites or {})
+            results, turn = primitive.call(handler, arrays, turn, shapes, overwrites or {})
+        self._turn = self._turn if named.static else turn
+        return results
 
     def _store(self, node: Node) -> None:
         while node.is_pending:
@@ -149,30 +154,27 @@ class _Fuser:
             self._store(node)
 
     def _otherwise(self, node: Node) -> None:
-        if node.op in (TRANSPOSE, TAKE) and not node.is_bool and node.size > 1:
-            width = next(size for size in reversed(node.shape) if size > 1)
+        if node.op in (TRANSPOSE, TAKE) and not node.is_bool:
             with suppress(NotIndexableError):
-                node.array = self._copy(node, (1, node.size // width, width), width)
+                base, indexing = node.indexed()
+                # The columns are all that lies inside the source's own innermost axis.
+                width = math.prod(f.size for f in takewhile(lambda f: f.stride != 1, reversed(indexing.factors)))
+                if width > 1:
+                    node.array = self._copy(node, base, Pack(self._isa, 1, indexing, (1, node.size // width, width), width))
         if node.is_pending:
             self._by_xla(node)
 
-    def _copy(self, view: Node, shape: tuple[int, int, int], width: int) -> Array:
-        chain, base = [], view
-        while base.is_pending and base.op in VIEWS:
-            chain.append(base)
-            base = base.operands[0]
-        indexing = Indexing.dense(base.size)
-        for each in reversed(chain):
-            indexing = each.through(indexing)
-        kernel = Pack(self._isa, 1, indexing, shape, width)
-        shapes = [(size,) for size in kernel.outputs] if kernel.tasks else []
+    def _copy(self, view: Node, base: Node, kernel: Pack) -> Array:
+        kernel.check()
         self._store(base)
-        return self._call(kernel, [base], view, shapes)[0]
+        return self._call(kernel, [base], view, [(size,) for size in kernel.outputs])[0]
 
     def _packed(self, matrices: Node, width: int) -> Node:
         groups, depth, columns = matrices.shape
         try:
-            return nodes.given(self._copy(matrices, (groups, depth, columns), width))
+            base, indexing = matrices.indexed()
+            kernel = Pack(self._isa, 1, indexing, (groups, depth, columns), width)
+            return nodes.given(self._copy(matrices, base, kernel))
         except NotIndexableError:
             self._store(matrices)
             return self._packed(matrices, width)
@@ -279,7 +281,8 @@ class _Fuser:
         while True:
             walk = Walk(self._isa.lanes, shape, [*buffers], static=reader.static, periodic=groups == 1)
             source = walk.source([node])
-            if not (missing := walk.missing or walk.to_store([])[-1:]):
+            is_long = max(len(formula.steps) for formula in source) > MAX_PROLOGUE
+            if not (missing := walk.missing or walk.to_store([])[-1:] or [node] * is_long):
                 buffers[:] = walk.buffers
                 return source
             self._store_first(missing)

@@ -239,25 +239,39 @@ def reads_through(x: Any, passes: Sequence[Pass], transposed: bool) -> bool:
 def _fits(shape: Shape, tables: Sequence[tuple[int, Table]]) -> bool:
     def fits(axis: int, table: Table) -> bool:
         channels = math.prod(shape[axis + 1 :])
-        return channels >= MIN_CHANNELS and table.out_size > 0 and table.width <= MAX_TAPS and not table.runs
+        is_short = 0 < table.out_size and table.width <= MAX_TAPS and not table.runs
+        return _averages(table) or (channels >= MIN_CHANNELS and is_short)
 
     return all(fits(*each) for each in tables)
 
 
-@rule("taps")
-def _taps(x: Node, *, passes: Sequence[Pass], transposed: bool) -> Node | None:
+def _averages(table: Table) -> bool:
+    """Whether it sums long, equal stretches, as a global pool does."""
+    in_order = np.array_equal(table.index.ravel(), np.arange(table.in_size))
+    return table.width > 4 and in_order and not table.runs and not np.ptp(table.weight)
+
+
+def _taps(lanes: int, x: Node, *, passes: Sequence[Pass], transposed: bool) -> Node | None:
     tables = tables_of(len(x.shape), passes, transposed)
     if x.is_bool or not _fits(x.shape, tables):
         return None
+    if pooled := {axis: table for axis, table in tables if _averages(table)}:
+        split = [pooled[a].index.shape if a in pooled else (size, 1) for a, size in enumerate(x.shape)]
+        stretches = reshape(x, [size for pair in split for size in pair])
+        if not (sums := _reduce("reduce_sum", lanes, stretches, axes=tuple(range(1, 2 * len(split), 2)))):
+            return None
+        scale = math.prod(table.weight[0, 0] for table in pooled.values())
+        x = arithmetic("mul", sums, nodes.constant(scale, FLOAT32))
+        tables = [each for each in tables if each[0] not in pooled]
     # Many taps go an axis at a time, with the smallest results first.
-    groups = [tables]
-    if math.prod(table.width for _, table in tables) > MAX_FUSED_TAPS:
-        groups = [[each] for each in sorted(tables, key=lambda each: each[1].out_size / each[1].in_size)]
-    for group in groups:
+    is_long = math.prod(table.width for _, table in tables) > MAX_FUSED_TAPS
+    by_size = sorted(tables, key=lambda each: each[1].out_size / each[1].in_size)
+    for group in [[each] for each in by_size] if is_long else [tables]:
         y = _weighted_sum(x, group)
         if y.op not in nodes.VIEWS and y is not x:
             own = [one for one in passes if one.axis % len(x.shape) in dict(group)]
             y.plain, y.inputs = partial(apply_taps, passes=own, transposed=transposed), [x]
+            y.is_kept = is_long and (group[0] is not by_size[-1] or group[0][1].width > MAX_FUSED_TAPS)
         x = y
     return x
 
@@ -314,5 +328,5 @@ def _reduce(op: str, lanes: int, x: Node, *, axes: Shape, **_: Any) -> Node | No
     return reshape(x, result)
 
 
-def reduction_rules(lanes: int) -> dict[str, Rule]:
-    return {op: partial(_reduce, op, lanes) for op in REDUCTIONS}
+def rules(lanes: int) -> dict[str, Rule]:
+    return RULES | {"taps": partial(_taps, lanes)} | {op: partial(_reduce, op, lanes) for op in REDUCTIONS}

@@ -59,6 +59,8 @@ class Node:
     readers: list["Node"] = field(default_factory=list)
     has_read: bool = False
     """Whether it is done with its operands, although it is not stored."""
+    is_kept: bool = False
+    """Whether it is stored in any case."""
     number: int = field(default_factory=_numbers.__next__)
     depth: int = 0
     """Of the ops beneath it that one kernel might take."""
@@ -96,6 +98,13 @@ class Node:
         if self.op == BROADCAST:
             return indexing.broadcast(shape, self.shape)
         return indexing.taken(shape, *self.detail) if self.op == TAKE else indexing
+
+    def indexed(self) -> tuple["Node", Indexing]:
+        """What it is a view of."""
+        if not (self.is_pending and self.op in VIEWS):
+            return self, Indexing.dense(self.size)
+        base, indexing = self.operands[0].indexed()
+        return base, self.through(indexing)
 
     @cached_property
     def reads(self) -> float:

@@ -16,7 +16,7 @@ from tapwise_lowering.codegen.formula import CONSTANT, LOAD, SUMS, Formula, Load
 from tapwise_lowering.codegen.functions import COSTLY, REDUCTIONS
 from tapwise_lowering.codegen.indexing import Factor, Indexing, NotIndexableError, offsets
 from tapwise_lowering.passes.fusion import nodes
-from tapwise_lowering.passes.fusion.nodes import CHOOSE, OPAQUE, PRODUCT, RESHAPE, VIEWS, Node, Shape
+from tapwise_lowering.passes.fusion.nodes import BROADCAST, CHOOSE, OPAQUE, PRODUCT, RESHAPE, TAKE, VIEWS, Node, Shape
 
 MAX_READS = 1.3
 """Of each element of a value that is computed anew through every view of it."""
@@ -226,28 +226,25 @@ class Walk:
 
         stored: list[Node] = []
 
-        @cache
-        def cost(node: Node) -> tuple[frozenset[Node], float]:
-            """Of computing it again: the whole arrays to read, and the ops."""
-            if node in stored or node in results or not node.is_pending or node not in inside:
-                return frozenset([node] if 2 * node.size > self._size else []), 0
-            if node.op == PRODUCT:
-                return frozenset(), math.inf
-            if node.op in REDUCTIONS:
-                return frozenset(), 0
-            costs = [cost(x) for x in node.operands]
-            if node.op == CHOOSE:
-                return max(costs, key=lambda each: each[1])
-            own = 0 if node.op in VIEWS else COSTLY_OPS if node.op in COSTLY else 1
-            return frozenset().union(*(arrays for arrays, _ in costs)), own + max(ops for _, ops in costs)
+        def is_costly(node: Node) -> bool:
+            """To compute again. Of a choice's operands, one element needs only one."""
+            seen, left, read, ops = {node}, [node], 0.0, 0.0
+            while left:
+                x = left.pop()
+                if x in stored or x in results or not x.is_pending or x not in inside:
+                    read += x.size / self._size
+                elif x.op not in REDUCTIONS:
+                    ops += {PRODUCT: math.inf, RESHAPE: 0, BROADCAST: 0}.get(x.op, COSTLY_OPS if x.op in COSTLY else 1)
+                    left += (new := [y for y in dict.fromkeys(x.operands) if y not in seen])
+                    ops -= sum(y.op == TAKE for y in new) if x.op == CHOOSE else 0
+                    seen.update(new)
+            return read > 1.5 or ops > MAX_RECOMPUTED
 
         for node in sorted(self.inlined, key=lambda node: node.number):
             if node.op in VIEWS or node.is_bool or node in results or not escapes(node):
                 continue
-            arrays, ops = cost(node)
-            if len(arrays) > 1 or ops > MAX_RECOMPUTED or _is_read_by_xla(node):
+            if _is_read_by_xla(node) or is_costly(node):
                 stored.append(node)
-                cost.cache_clear()
 
         @cache
         def lives_on(node: Node) -> bool:
