@@ -1,13 +1,15 @@
 """The one entry: its options are arguments, and what a rule knows of an operand comes with the operand."""
 
-import jax
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from jax.extend.core import jaxpr_as_fun
 
-from tapwise_lowering import boundary, microbatches
+from tapwise_export.compiler import local
+from tapwise_export.hardware.devices import CPU
+from tapwise_lowering import microbatches
 from tapwise_lowering.ir.dtypes import FLOAT32
 from tapwise_lowering.ir.graph import Graph, Node, Ref, TensorSpec
 from tapwise_lowering.lower import Signature, lower
@@ -38,7 +40,9 @@ def test_a_1x1_convolution_moves_only_past_linear_steps_and_only_with_fast_math(
     assert [resize.shape[1] for resize in lowered.survey().strategies] == channels
     large = getattr(F.interpolate(torch.tensor(X), (6, 6), mode="bilinear"), between)()
     expected = F.conv2d(torch.cat([large, large], 1), torch.tensor(WEIGHT)).numpy()
-    assert_matches(boundary.call(jax.jit(jaxpr_as_fun(lowered.main)), WEIGHT, X)[0], expected)
+    assert_matches(
+        local.build(lowered, CPU.handle, partial(local.compile_for, "cpu"))(WEIGHT, X)[0], expected
+    )
 
 
 def test_a_pad_is_listed_as_transposed_where_it_reads_the_gradient():

@@ -244,7 +244,9 @@ class Direct(Kernel):
             if self._in_place:  # and the others the next tile's rows
                 rows = task.scratch["rows"].of(I32) + (top + self.height)
                 later = panel.equals(first).select(a + rows.index(), own)
-            ahead = (share < panels.size * (self._chunks > 1)).select(own + (share + self._chunk * panels.size), later)
+            ahead = (share < panels.size * (self._chunks > 1)).select(
+                own + (share + self._chunk * panels.size), later
+            )
             group = panel // panels.each * (self.channels // panels.groups) if panels.groups > 1 else 0
             sums = task.scratch["sums"] + (panels.first_column(panel) - panels.first_column(first))
             for each in by_width(b, tile, panels, panel):

@@ -75,7 +75,13 @@ class Formula:
     def kept(self) -> list[int]:
         """The steps that a later pass reads from scratch memory."""
         steps, passes = self.steps, self.passes
-        left = [n for step, level in zip(steps, passes, strict=True) if step.op not in REDUCTIONS for n in step.operands if passes[n] < level]
+        left = [
+            n
+            for step, level in zip(steps, passes, strict=True)
+            if step.op not in REDUCTIONS
+            for n in step.operands
+            if passes[n] < level
+        ]
         kept = set()
         while left:
             if self._is_bool(n := left.pop()):  # it is computed again
@@ -324,7 +330,12 @@ class Row:
         else:
             pattern = Pattern.of(formula.columns(load), lanes)
             vector = pattern.read(self.b, row, column, count)
-            if AHEAD and level == 0 and pattern.advance == lanes and (ahead := _ahead(load.indexing, formula.width)):
+            if (
+                AHEAD
+                and level == 0
+                and pattern.advance == lanes
+                and (ahead := _ahead(load.indexing, formula.width))
+            ):
                 (row + (column + ahead)).prefetch()
         return vector.compare("!=", 0) if load.is_bool else vector
 

@@ -17,7 +17,7 @@ from tapwise_lowering.codegen.formula import Buffers, Columns, Row, Source
 from tapwise_lowering.codegen.kernel import LINE, ceil_div, dot, pitches_of, unravel
 from tapwise_lowering.codegen.values import Index, Int, Pointer
 
-CORES = 4
+CORES = 3
 """Blocks are cut so that this many finish together. More cores share the same blocks."""
 
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from tapwise_lowering.codegen import winograd
+from tapwise_lowering.codegen import transforms
 from tapwise_lowering.codegen.direct import ONE_TAP, Direct, Taps
 from tapwise_lowering.codegen.formula import Formula
-from tapwise_lowering.codegen.gradient import Gradient
+from tapwise_lowering.codegen.gradient import Gradient, WinogradGradient
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.codegen.kernel import MAX_ELEMENTS, MAX_SCRATCH
 from tapwise_lowering.codegen.patch import Axis
 from tapwise_lowering.codegen.tile import Panels
+from tapwise_lowering.codegen.winograd import Winograd
 from tapwise_lowering.kernels.convolution.layer import Layer, Role
 
 DIRECT, DEPTHWISE, WINOGRAD = "direct", "depthwise", "winograd 4"
@@ -23,7 +24,7 @@ _NOTHING = Formula(0, (), ())
 
 class Plan(NamedTuple):
     kernel: Direct | Gradient
-    cycles: float = 1
+    cycles: float
 
 
 def _plain(size: int) -> Axis:
@@ -59,23 +60,23 @@ def _candidates(isa: InstructionSet, layer: Layer, role: Role) -> Iterator[tuple
     axes, taps = tuple(axis for axis, _ in pairs), tuple(each for _, each in pairs)
     lanewise = 1 < layer.groups == layer.channels == layer.outputs
     name, groups = (DEPTHWISE, 1) if lanewise else (DIRECT, layer.groups)
+    takes_tiles = layer.groups == 1 and layer.window[-2:] == (3, 3) and max(layer.strides) == 1
+    tiled = (*axes[:-2], *map(transforms.tiled, axes[-2:]))
     if role == Role.FILTER:
         yield (
             name,
-            Plan(Gradient(isa, 0, axes, layer.channels, layer.outputs, groups, (), (), lanewise).planned()),
+            Plan(*Gradient(isa, 0, axes, layer.channels, layer.outputs, groups, lanewise=lanewise).planned()),
         )
+        if takes_tiles and layer.dilation[-2:] == (1, 1):
+            yield WINOGRAD, Plan(*WinogradGradient(isa, 0, tiled, layer.channels, layer.outputs, 1).planned())
         return
     channels, columns = (
         (layer.outputs, layer.channels) if role == Role.INPUT else (layer.channels, layer.outputs)
     )
     panels = Panels(isa, groups, layer.taps * channels // layer.groups, columns // groups)
     yield name, Plan(*Direct(isa, 0, axes, taps, channels, panels, (), _NOTHING, lanewise).planned())
-    if layer.groups == 1 and layer.window[-2:] == (3, 3) and max(layer.strides) == 1:
-        tiled = (*axes[:-2], *map(winograd.tiled, axes[-2:]))
-        yield (
-            WINOGRAD,
-            Plan(*winograd.Winograd(isa, 0, tiled, taps, channels, panels, (), _NOTHING).planned()),
-        )
+    if takes_tiles:
+        yield WINOGRAD, Plan(*Winograd(isa, 0, tiled, taps, channels, panels, (), _NOTHING).planned())
 
 
 def _fits(kernel: Direct | Gradient) -> bool:
@@ -102,4 +103,4 @@ def of_product(isa: InstructionSet, batch: int, rows: int, depth: int, columns: 
 @lru_cache(1024)
 def of_transposed_product(isa: InstructionSet, batch: int, rows: int, depth: int, columns: int) -> Gradient:
     """[batch, depth, rows] × [batch, depth, columns]."""
-    return Gradient(isa, 0, (_plain(batch), _plain(depth)), rows, columns, 1, (), (), batched=True).planned()
+    return Gradient(isa, 0, (_plain(batch), _plain(depth)), rows, columns, 1, batched=True).planned()[0]

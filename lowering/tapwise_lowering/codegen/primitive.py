@@ -25,7 +25,11 @@ _registered: set[str] = set()
 
 
 def call(
-    handler: Handler, inputs: Sequence[Any], turn: Any, shapes: Sequence[Sequence[int]], overwrites: Mapping[int, int]
+    handler: Handler,
+    inputs: Sequence[Any],
+    turn: Any,
+    shapes: Sequence[Sequence[int]],
+    overwrites: Mapping[int, int],
 ) -> tuple[list[Array], Array]:
     """Inside a trace. The results have these shapes, and some may take the memory of some inputs.
 

@@ -19,6 +19,7 @@ from tapwise_export.hardware.devices import CPU, without_hardware
 from tapwise_export.hardware.targets import named
 from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_lowering import microbatches
+from tapwise_lowering.codegen.primitive import handlers
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.passes.equations import multiply_adds
 from tapwise_server.training import publishing
@@ -65,9 +66,10 @@ def lowered(program, batch=2):
 def test_channels_are_moved_only_at_the_ends_and_weights_only_at_load(head):
     assert (head[1].graph.shortcuts, head[1].graph.separate_rows) == (True, True)
     made = lowered(forward(head[1]))
-    names = [equation.primitive.name for equation in made.main.jaxpr.eqns]
-    assert (names.count("transpose"), names.count("rsqrt")) == (2, 0)
-    assert [each.strategy for each in made.survey().convolutions] == ["winograd 4", "product", "product"]
+    kernels = [type(handler.kernel).__name__ for handler in handlers(made.main.jaxpr)]
+    assert kernels == ["Pack", "Winograd", "Direct", "Direct", "Pack"]
+    assert {equation.primitive.name for equation in made.main.jaxpr.eqns} <= {"kernel", "reshape"}
+    assert [each.strategy for each in made.survey().convolutions] == ["winograd 4", "direct", "direct"]
     plain = lowered(forward(head[1], shortcuts=False))
     assert not any("winograd" in each.strategy for each in plain.survey().convolutions)
     assert multiply_adds(plain.traced.jaxpr) - multiply_adds(made.traced.jaxpr) == 2 * 8 * 64 * (
@@ -171,7 +173,7 @@ def test_tuning_keeps_the_quickest_with_the_executable(head, tmp_path, monkeypat
     first, tuned = (each.build(forward(bundle), sizes) for each in (builder, replace(builder, tune=True)))
     assert (first.tuned, first.convolutions[0]["strategy"]) == (False, "winograd 4")
     assert (tuned.tuned, tuned.key, tuned.verdict.checked) == (True, first.key, True)
-    assert tuned.convolutions[0]["strategy"] in ("direct", "product")
+    assert tuned.convolutions[0]["strategy"] == "direct"
     assert any(" on " in name for seconds in measured for name in seconds)  # the resize's plans
     stored = builder.build(forward(bundle), sizes)
     assert (stored.cached, stored.sha256) == (True, tuned.sha256)

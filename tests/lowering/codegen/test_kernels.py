@@ -22,7 +22,7 @@ from tapwise_lowering.kernels.softmax import softmax
 from tapwise_lowering.passes.fusion.fuser import fuse
 from tests.support import kernels
 from tests.support.random_programs import CHANNELS, CPU, Program
-from tests.support.references import assert_matches, noise
+from tests.support.references import error, noise
 
 NATIVE = isa.available()
 LONG, EMULATED = pytest.mark.conformance, pytest.mark.acceptance
@@ -130,8 +130,10 @@ def test_a_random_program_gives_what_it_does_in_float64(chosen, seed, monkeypatc
     function = program.with_gradients if seed % 3 == 0 else program
     expected = run_once(function, *(x.astype(np.float64) for x in program.arrays))
     results, _ = evaluate(lambda *given: lower.inline(partial(function, *given), CPU), program.arrays, chosen)
-    for actual, wanted in zip(results, expected, strict=True):
-        assert_matches(actual, wanted.astype(np.float32), 1e-4)
+    for n, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        # A few programs magnify any rounding, as float32 in plain XLA then shows.
+        if (missed := error(actual, wanted)) > 1e-4 or np.isnan(missed):
+            assert missed <= 4 * error(run_once(function, *program.arrays)[n], wanted)
 
 
 @pytest.mark.parametrize("name", COSTLY)

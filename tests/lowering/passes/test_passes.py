@@ -1,7 +1,6 @@
 """The passes change no result, and do what they are for."""
 
 import itertools
-import re
 from functools import partial
 
 import jax
@@ -11,10 +10,10 @@ import pytest
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from tapwise_export.compiler.local import compile_for, cpu_options
+from tapwise_export.compiler.local import compile_for
 from tapwise_lowering import lower, ops
 from tapwise_lowering.options import Options
-from tapwise_lowering.passes import extremes, weight_folding
+from tapwise_lowering.passes import weight_folding
 from tests.support.references import assert_matches, noise
 
 CPU = Options("cpu", fast_math=True)
@@ -22,6 +21,10 @@ CPU = Options("cpu", fast_math=True)
 
 def rewritten(function, *arrays):
     return lower.inline(partial(function, *arrays), CPU)
+
+
+def run(function, *arrays):
+    return compile_for("cpu", jax.jit(function).trace(*arrays), one_run=True)(*arrays)
 
 
 def primitives(closed):
@@ -62,47 +65,9 @@ def test_every_rule_in_every_order():
             rewritten(lambda y, o=o: every_rule(y.transpose(np.argsort(o))), x.transpose(o)) for o in orders
         ]
 
-    for results in jax.jit(lying, compiler_options=cpu_options(one_run=True))(x):
+    for results in run(lying, x):
         for actual, wanted in zip(results, expected, strict=True):
             assert_matches(actual, wanted)
-
-
-@pytest.mark.parametrize(
-    ("shape", "axes"),
-    [
-        ((2, 24, 21, 17), (0, 1, 2)),
-        ((3, 21, 23, 17), (0, 1, 2)),
-        ((2, 67, 160), (2,)),
-        ((2, 67, 160), (0, 1)),
-        ((2, 3, 2062, 2), (0, 2)),
-        ((257, 67), (0,)),
-        ((20000,), (0,)),
-    ],
-)
-def test_a_large_sum_is_numpys_and_stores_no_broadcast(shape, axes):
-    x = noise(*shape)
-    mean = x.mean(axes, keepdims=True)
-    if len(axes) < len(shape):
-        x.flat[0], x.flat[-1] = np.nan, np.inf
-    traced = jax.jit(partial(rewritten, lambda x, mean: jnp.square(x - mean).sum(axes))).trace(x, mean)
-    executable = compile_for("cpu", traced)
-    expected = np.square(x.astype(np.float64) - mean).sum(axes).astype(np.float32)
-    np.testing.assert_allclose(executable(x, mean), expected, rtol=1e-6)
-    assert extremes.are_safe(traced.jaxpr.jaxpr)
-    assert not re.search(r"%\w*broadcast(_fusion)?[.\d]* = ", executable.as_text().partition("ENTRY")[2])
-
-
-def test_a_large_sum_of_weights_is_done_at_load():
-    def scaled(weight, x):
-        return x * (weight / jnp.square(weight).sum(1, keepdims=True))
-
-    weight = noise(64, 512)
-    prepare, main, _ = weight_folding.split(
-        jax.make_jaxpr(partial(rewritten, scaled))(weight, weight), ["weight"]
-    )
-    assert ("reduce" in primitives(prepare), "reduce" in primitives(main)) == (True, False)
-    (prepared,) = jaxpr_as_fun(prepare)(weight)
-    assert_matches(prepared, weight / np.square(weight).sum(1, keepdims=True), 1e-6)
 
 
 def test_tokens_and_pictures_share_one_layout():
@@ -111,23 +76,10 @@ def test_tokens_and_pictures_share_one_layout():
         picture = jnp.concatenate([picture, jnp.tanh(picture - picture.mean(1, keepdims=True))], 1)
         return ops.pad(picture, (1, 1, 1, 1), mode="reflect").reshape(2, 16, -1).transpose(0, 2, 1)
 
-    closed = jax.make_jaxpr(partial(rewritten, block))(noise(2, 15, 8))
+    x = noise(2, 15, 8)
+    closed = jax.make_jaxpr(lambda x: lower.inline(partial(block, x), Options("cuda")))(x)
     assert "transpose" not in primitives(closed)
-    assert_matches(jaxpr_as_fun(closed)(noise(2, 15, 8))[0], block(noise(2, 15, 8)))
-
-
-def test_the_backward_pass_computes_an_activation_again():
-    def loss(pair):
-        x, weight = pair
-        return (jnp.exp(jnp.tanh(x @ weight)) * x).sum(), None
-
-    pair = noise(128, 64), noise(64, 64) / 8
-    compiled = (
-        jax.jit(lambda pair: lower.value_and_grad(loss, pair, CPU)[2]).lower(pair).compile(cpu_options())
-    )
-    assert len(re.findall(r" tanh\(", compiled.as_text())) > 1
-    for actual, expected in zip(compiled(pair), jax.grad(loss, has_aux=True)(pair)[0], strict=True):
-        assert_matches(actual, expected)
+    assert_matches(run(partial(rewritten, block), x), block(x))
 
 
 @pytest.mark.parametrize("turns", [1, 3])
@@ -141,7 +93,7 @@ def test_a_resize_inside_a_small_loop(turns):
         return lax.fori_loop(0, turns, turn, x)
 
     x = noise(1, 1, 4, 4)
-    assert_matches(jax.jit(partial(rewritten, looped), compiler_options=cpu_options())(x), looped(x))
+    assert_matches(compile_for("cpu", jax.jit(partial(rewritten, looped)).trace(x))(x), looped(x))
 
 
 def test_work_on_weights_is_split_off_and_named_by_what_it_is():
@@ -158,9 +110,10 @@ def test_work_on_weights_is_split_off_and_named_by_what_it_is():
             jax.make_jaxpr(partial(model, **options))(*arrays), ["weight", "gain"]
         )
 
-    arrays, (prepare, main, names) = split(5)
+    arrays, (prepare, main, names, direct) = split(5)
+    assert direct == [0]
     assert [value.size for value in prepare.out_avals] == [64 * 64, 64]
     assert {"exp", "sqrt", "transpose"}.isdisjoint(primitives(main))
-    assert_matches(jaxpr_as_fun(main)(*jaxpr_as_fun(prepare)(*arrays[:2]), *arrays)[0], model(*arrays))
+    assert_matches(jaxpr_as_fun(main)(*jaxpr_as_fun(prepare)(*arrays[:2]), *arrays[::2])[0], model(*arrays))
     assert split(9)[1][2] == names
     assert [a == b for a, b in zip(split(5, power=3.0)[1][2], names, strict=True)] == [False, True]

@@ -94,7 +94,9 @@ class _Fuser:
             elif node.op == PRODUCT:
                 self._begin(node)
             elif node.is_pending:
-                node.depth = max(x.depth if x.is_pending else 0 for x in node.operands) + (node.op not in VIEWS)
+                node.depth = max(x.depth if x.is_pending else 0 for x in node.operands) + (
+                    node.op not in VIEWS
+                )
                 # To wait with these would only keep their operands in memory.
                 is_due = node.readers == [end] or (node.op in REDUCTIONS and not node.reduces_rows)
                 if node.is_kept or node.depth > MAX_DEPTH or (is_due and node.op != BROADCAST):
@@ -158,9 +160,13 @@ class _Fuser:
             with suppress(NotIndexableError):
                 base, indexing = node.indexed()
                 # The columns are all that lies inside the source's own innermost axis.
-                width = math.prod(f.size for f in takewhile(lambda f: f.stride != 1, reversed(indexing.factors)))
+                width = math.prod(
+                    f.size for f in takewhile(lambda f: f.stride != 1, reversed(indexing.factors))
+                )
                 if width > 1:
-                    node.array = self._copy(node, base, Pack(self._isa, 1, indexing, (1, node.size // width, width), width))
+                    node.array = self._copy(
+                        node, base, Pack(self._isa, 1, indexing, (1, node.size // width, width), width)
+                    )
         if node.is_pending:
             self._by_xla(node)
 
@@ -253,6 +259,8 @@ class _Fuser:
             return walk, walk.source([x.operands[0] if x.op in REDUCTIONS else x for x in results])
 
         walk, source = walked(sums := [node])
+        if any(x.op in VIEWS for x in walk.missing):  # one summand is less to store than each of its views
+            return [node.operands[0]]
         if walk.missing:
             return walk.missing
         for other in _siblings(node, [*walk.inlined, *walk.buffers]):

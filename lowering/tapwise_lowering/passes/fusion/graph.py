@@ -239,7 +239,7 @@ def reads_through(x: Any, passes: Sequence[Pass], transposed: bool) -> bool:
 def _fits(shape: Shape, tables: Sequence[tuple[int, Table]]) -> bool:
     def fits(axis: int, table: Table) -> bool:
         channels = math.prod(shape[axis + 1 :])
-        is_short = 0 < table.out_size and table.width <= MAX_TAPS and not table.runs
+        is_short = table.out_size > 0 and table.width <= MAX_TAPS and not table.runs
         return _averages(table) or (channels >= MIN_CHANNELS and is_short)
 
     return all(fits(*each) for each in tables)

@@ -16,7 +16,17 @@ from tapwise_lowering.codegen.formula import CONSTANT, LOAD, SUMS, Formula, Load
 from tapwise_lowering.codegen.functions import COSTLY, REDUCTIONS
 from tapwise_lowering.codegen.indexing import Factor, Indexing, NotIndexableError, offsets
 from tapwise_lowering.passes.fusion import nodes
-from tapwise_lowering.passes.fusion.nodes import BROADCAST, CHOOSE, OPAQUE, PRODUCT, RESHAPE, TAKE, VIEWS, Node, Shape
+from tapwise_lowering.passes.fusion.nodes import (
+    BROADCAST,
+    CHOOSE,
+    OPAQUE,
+    PRODUCT,
+    RESHAPE,
+    TAKE,
+    VIEWS,
+    Node,
+    Shape,
+)
 
 MAX_READS = 1.3
 """Of each element of a value that is computed anew through every view of it."""
@@ -234,7 +244,9 @@ class Walk:
                 if x in stored or x in results or not x.is_pending or x not in inside:
                     read += x.size / self._size
                 elif x.op not in REDUCTIONS:
-                    ops += {PRODUCT: math.inf, RESHAPE: 0, BROADCAST: 0}.get(x.op, COSTLY_OPS if x.op in COSTLY else 1)
+                    ops += {PRODUCT: math.inf, RESHAPE: 0, BROADCAST: 0}.get(
+                        x.op, COSTLY_OPS if x.op in COSTLY else 1
+                    )
                     left += (new := [y for y in dict.fromkeys(x.operands) if y not in seen])
                     ops -= sum(y.op == TAKE for y in new) if x.op == CHOOSE else 0
                     seen.update(new)
