@@ -56,6 +56,6 @@ ifeq ($(if $(wildcard $(VENV)),,$(wildcard $(KIT))),)
 	$(BIN)/python -m benchmarks.device_check $(DEVICE) $(CHECK_OPTIONS)
 else
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target $(KIT_SITE) $(KIT)/*.whl
-	PYTHONPATH=$(subst $(SPACE),:,$(abspath . lowering export server clients $(KIT_SITE))) \
+	TAPWISE_CPU_KERNELS=xla PYTHONPATH=$(subst $(SPACE),:,$(abspath . lowering export server clients $(KIT_SITE))) \
 		$(PYTHON) -m benchmarks.device_check $(DEVICE) $(CHECK_OPTIONS)
 endif

@@ -124,8 +124,8 @@ def summarise(rows: Sequence[Row]) -> Iterator[str]:
         mean = statistics.geometric_mean(row.speedup(row.best_peer) for row in group)
         yield f"{name}, against the fastest peer of each row: {mean:.2f}×"
     for row in sorted(rows, key=lambda row: row.speedup(row.best_peer)):
-        if (ratio := row.speedup(row.best_peer)) < 0.9:
-            yield f"Below 0.9×: {row.case}, {row.layout}, {row.direction}: {ratio:.2f}× {row.best_peer}"
+        if (ratio := row.speedup(row.best_peer)) < 0.95:
+            yield f"Below 0.95×: {row.case}, {row.layout}, {row.direction}: {ratio:.2f}× {row.best_peer}"
 
 
 def print_cells(*cells: str) -> None:

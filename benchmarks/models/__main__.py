@@ -1,10 +1,11 @@
 """Whole models beside ONNX Runtime and PyTorch: `python -m benchmarks.models`.
 
 Each contender has a process of its own, with all cores and the same allocator settings, and they take
-turns. Peak memory is that whole process's while it runs, compiling apart. Inference needs no web stack.
+turns. Memory is what the running model adds to that process, compiling apart.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import sys
@@ -22,15 +23,14 @@ from benchmarks.models.contenders import (
     CONTENDERS,
     EAGER,
     ONNX_RUNTIME,
+    OPENVINO,
     TAPWISE,
     Task,
     compile_forward,
 )
-from benchmarks.models.tables import Figures, Row
+from benchmarks.models.tables import MODELS, Figures, Row
 from benchmarks.processes import in_new_process, new_process
 
-MODELS = ("U-Net", "ResNet-50", "SegFormer-B0", "DINOv2-small", "EDSR", "SegResNet")
-"""The names in `suite`, which is not imported here since it needs torch."""
 TOLERANCES = {"inference": 1e-4, "training": 2e-2}
 """Of the outputs, and of the losses before and after a step. Adam's first step magnifies rounding."""
 _PAUSE_SECONDS = 0.15
@@ -39,9 +39,10 @@ _PAUSE_SECONDS = 0.15
 
 def _row(mode: str, task: Task, processes: dict[str, ProcessPoolExecutor], rounds: int) -> Row:
     elsewhere = {TAPWISE: in_new_process(compile_forward, task)} if mode == "inference" else {}
-    started = {}
+    started, empty = {}, {}
     for name, process in processes.items():
         try:
+            empty[name] = process.submit(seat.empty, name).result()
             started[name] = process.submit(seat.start, CONTENDERS[mode][name], task).result()
         except ModuleNotFoundError as missing:
             if name == TAPWISE:
@@ -58,7 +59,7 @@ def _row(mode: str, task: Task, processes: dict[str, ProcessPoolExecutor], round
         error = float(np.abs(np.array(results) - expected).max() / max(1, np.abs(expected).max()))
         if not error <= TOLERANCES[mode]:
             raise SystemExit(f"{name} is {error:.1e} from eager PyTorch in {mode} of {task.model}")
-        peak = processes[name].submit(seat.peak).result()
+        peak = processes[name].submit(seat.peak).result() - empty[name]
         figures[name] = Figures(
             statistics.median(times[name]), elsewhere.get(name, compile_seconds), peak, error
         )
@@ -69,11 +70,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--mode", action="append", choices=list(CONTENDERS))
-    parser.add_argument("--without", action="append", default=[], choices=[ONNX_RUNTIME, COMPILED])
+    parser.add_argument(
+        "--without", action="append", default=[], choices=[ONNX_RUNTIME, OPENVINO, COMPILED, EAGER]
+    )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="Keep the bundles here, and use those that it has.")
+    parser.add_argument("--batch", type=int, action="append", help="Only these of a model's batch sizes.")
     options, rows = parser.parse_args(), []
+    if EAGER in options.without and options.mode != ["inference"]:
+        parser.error(f"{EAGER} is the reference for training")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch  # so that every compile is cold
         for model in options.model or MODELS:
@@ -83,15 +89,15 @@ def main() -> None:
             except ModuleNotFoundError as missing:
                 print(f"{model} is left out: {missing}", file=sys.stderr)
                 continue
-            for mode in options.mode or CONTENDERS:
+            chosen = [batch for batch in batches if batch in (options.batch or batches)]
+            for mode, batch in itertools.product(options.mode or CONTENDERS, chosen):
                 with ExitStack() as stack:
                     names = [name for name in CONTENDERS[mode] if name not in options.without]
                     processes = {name: stack.enter_context(new_process()) for name in names}
-                    for batch in batches:
-                        rows.append(
-                            _row(mode, Task(model, batch, folder, options.device), processes, options.rounds)
-                        )
-                        print(list(tables.lines(rows[-1:]))[2], file=sys.stderr, flush=True)
+                    rows.append(
+                        _row(mode, Task(model, batch, folder, options.device), processes, options.rounds)
+                    )
+                print(list(tables.lines(rows[-1:]))[2], file=sys.stderr, flush=True)
     for mode in dict.fromkeys(row.mode for row in rows):
         print("\n".join(tables.lines([row for row in rows if row.mode == mode])))
 

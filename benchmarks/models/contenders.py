@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,6 +97,20 @@ def onnx_runtime(task: Task) -> Ready:
     return Ready(lambda: session.run(None, {"x": x})[0], time.perf_counter() - started)
 
 
+def openvino(task: Task) -> Ready:
+    """In float32, at the task's shape. Install it with `pip install --no-deps openvino`."""
+    if find_spec("openvino_telemetry"):
+        raise ModuleNotFoundError("OpenVINO is not run while openvino-telemetry is installed")
+    if task.device != "cpu":
+        raise ModuleNotFoundError(f"OpenVINO has no {task.device} device")
+    core, started, x = import_module("openvino").Core(), time.perf_counter(), task.data("x")
+    model = core.read_model(task.folder / "model.onnx")
+    model.reshape(list(x.shape))
+    request = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    seconds = time.perf_counter() - started
+    return Ready(lambda: request.infer([x], share_inputs=True, share_outputs=True)[0], seconds)
+
+
 def _in_torch(task: Task, training: bool, channels_last: bool, compiled: bool = False) -> Ready:
     import torch
 
@@ -144,10 +160,12 @@ def eager(task: Task, training: bool) -> Ready:
 
 
 TAPWISE, ONNX_RUNTIME, EAGER, COMPILED = "Tapwise", "ONNX Runtime", "Eager PyTorch", "torch.compile"
+OPENVINO = "OpenVINO"
 CONTENDERS: dict[str, dict[str, Callable[[Task], Ready]]] = {
     "inference": {
         TAPWISE: tapwise_inference,
         ONNX_RUNTIME: onnx_runtime,
+        OPENVINO: openvino,
         EAGER: partial(eager, training=False),
         COMPILED: partial(_in_torch, training=False, channels_last=True, compiled=True),
     },
@@ -157,3 +175,15 @@ CONTENDERS: dict[str, dict[str, Callable[[Task], Ready]]] = {
         COMPILED: partial(_in_torch, training=True, channels_last=True, compiled=True),
     },
 }
+
+
+def start_runtime(name: str) -> None:
+    """Imports a contender's libraries, so that what a model adds to its memory can be told apart."""
+    import tapwise_export  # noqa: F401  turns ONNX Runtime's telemetry off
+
+    if name == TAPWISE:
+        for module in ("tapwise.library", "tapwise_export.compiler.cached", "llvmlite.binding"):
+            import_module(module)
+        import_module("jax").devices()
+    elif name != OPENVINO or not find_spec("openvino_telemetry"):
+        import_module({ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino"}.get(name, "torch"))

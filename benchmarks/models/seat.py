@@ -6,11 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models.contenders import Ready, Task
+import numpy as np
+import psutil
+
+from benchmarks.models.contenders import Ready, Task, start_runtime
 from benchmarks.processes import peak_memory
 from tapwise_export.allocator import give_back
 
 _seated: list[Ready] = []
+
+
+def empty(name: str) -> int:
+    """The process's memory with a contender's libraries, before any model."""
+    start_runtime(name)
+    return int(psutil.Process().memory_info().rss)
 
 
 def start(make: Callable[[Task], Ready], task: Task) -> tuple[list[Any], float]:
@@ -20,7 +29,7 @@ def start(make: Callable[[Task], Ready], task: Task) -> tuple[list[Any], float]:
     _seated.append(ready := make(task))
     started = time.perf_counter()
     first, seconds = ready.call(), time.perf_counter() - started
-    results = [first, ready.call()]
+    results = [np.array(first), np.array(ready.call())]
     gc.collect()
     give_back()
     Path("/proc/self/clear_refs").write_text("5")

@@ -4,16 +4,24 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks.models.contenders import COMPILED, EAGER, ONNX_RUNTIME, TAPWISE
+from benchmarks.models.contenders import COMPILED, EAGER, ONNX_RUNTIME, OPENVINO, TAPWISE
 
-RIVALS = {"inference": (ONNX_RUNTIME, COMPILED), "training": (EAGER,)}
-"""Tapwise's speed is stated over that of the faster of these."""
+TUNED = (
+    *("U-Net", "ResNet-50", "SegFormer-B0", "DINOv2-small", "EDSR", "SegResNet"),
+    *("EfficientNet-B0", "ConvNeXt-T", "DenseNet-121", "DeepLabV3", "Swin-T", "DynUNet"),
+)
+HELD_OUT = ("RegNet-Y", "GLPN", "Attention U-Net")
+"""Never profile these, and change no kernel for them: they stand for the models of users."""
+MODELS = (*TUNED, *HELD_OUT)
+"""The names in `suite`, which is not imported here since it needs torch."""
+RIVALS = {"inference": (ONNX_RUNTIME, OPENVINO, COMPILED), "training": (EAGER, COMPILED)}
+"""Tapwise's speed is stated over that of the fastest of these, and its memory over that of the first."""
 
 
 class Figures(NamedTuple):
     seconds: float
     compile_seconds: float
-    peak_bytes: int
+    added_bytes: int
     error: float
 
 
@@ -30,8 +38,8 @@ class Row(NamedTuple):
 
     @property
     def memory(self) -> float | None:
-        peers = [each.peak_bytes for name, each in self.figures.items() if name != TAPWISE]
-        return self.figures[TAPWISE].peak_bytes / min(peers) if peers else None
+        rival = self.figures.get(RIVALS[self.mode][0])
+        return self.figures[TAPWISE].added_bytes / rival.added_bytes if rival else None
 
 
 def _ratio(value: float | None) -> str:
@@ -42,7 +50,8 @@ def _cell(figures: Figures | None) -> str:
     if figures is None:
         return "not run"
     milliseconds = f"{figures.seconds * 1e3:,.{int(figures.seconds < 0.1)}f}"
-    return f"{milliseconds} / {figures.compile_seconds:.0f} / {figures.peak_bytes >> 20:,}"
+    compiling = f"{figures.compile_seconds:.{int(figures.compile_seconds < 10)}f}"
+    return f"{milliseconds} / {compiling} / {figures.added_bytes >> 20:,}"
 
 
 def lines(rows: Sequence[Row]) -> Iterator[str]:
@@ -53,8 +62,10 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         cells = [*(_cell(row.figures.get(name)) for name in names), _ratio(row.speed), _ratio(row.memory)]
         yield f"| {row.model}, batch {row.batch} | {' | '.join(cells)} |"
-    columns = [row.speed for row in rows if row.speed], [row.memory for row in rows if row.memory]
-    means = (_ratio(statistics.geometric_mean(column) if column else None) for column in columns)
-    yield f"| Geometric mean |{' |' * len(names)} {' | '.join(means)} |"
+    for label, group in (("all", MODELS), ("held out", HELD_OUT)):
+        if own := [row for row in rows if row.model in group]:
+            columns = [row.speed for row in own if row.speed], [row.memory for row in own if row.memory]
+            means = (_ratio(statistics.geometric_mean(column) if column else None) for column in columns)
+            yield f"| Geometric mean, {label} |{' |' * len(names)} {' | '.join(means)} |"
     worst = {name: max(row.figures[name].error for row in rows if name in row.figures) for name in names}
     yield "\nThe largest errors: " + ", ".join(f"{name} {error:.0e}" for name, error in worst.items()) + "\n"

@@ -29,6 +29,12 @@ def bind(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any:
     return primitive.bind(*arrays, **primitive.get_bind_params(params))
 
 
+def stays_on_one_device(context: Any) -> bool:
+    """Whether a function is being lowered to run in this process, on one device."""
+    module = context.module_context
+    return not module.lowering_parameters.for_export and getattr(module.axis_context, "num_devices", 0) == 1
+
+
 def part_of(
     closed: ClosedJaxpr, arguments: Sequence[Any], equations: Sequence[Any], results: Sequence[Any]
 ) -> ClosedJaxpr:

@@ -24,6 +24,7 @@ from tapwise_lowering.kernels import grid as grids
 from tapwise_lowering.kernels import pad as pads
 from tapwise_lowering.kernels.taps.axis_map import Pass
 from tapwise_lowering.kernels.taps.primitive import apply_taps
+from tapwise_lowering.passes import standalone
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -39,6 +40,8 @@ __all__ = [
     "pixel_shuffle",
     "pixel_unshuffle",
 ]
+
+standalone.register()
 
 _FILTERS = {
     "linear": ("linear", 1),

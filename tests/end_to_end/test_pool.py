@@ -75,8 +75,8 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
     eventually(lambda: all(map(is_gone, family)))
 
     server, api = cluster.serve(*arguments, "--no-worker", TAPWISE_DEADLINE_SECONDS="3")
-    # The folder's version, though it is not the latest.
-    assert_matches(api.infer("scaler", x), in_torch(model, x))
+    # The name means what it did before the restart, though the folder has the older version.
+    assert_matches(api.infer("scaler", x), in_torch(tuned, x))
     assert (api.jobs(), api.ok("GET", "models/scaler")["versions"]) == (jobs, [1, 2])
     unseen = {"inputs": [{"name": "x", "shape": [9, 2, 6, 6], "datatype": "FP32", "data": [0] * 648}]}
     for _ in range(2):

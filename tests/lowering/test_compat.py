@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 
 from tapwise_lowering import compat
 
@@ -46,10 +47,13 @@ def test_an_equation_with_a_function_inside_can_be_done_again():
     assert compat.bind(equation.primitive, [X], equation.params)[0].tolist() == [-1, -2, -3]
 
 
-def test_a_reducers_parameters_read_the_same_in_every_trace():
-    found = [equations(lambda x: lax.reduce(x, 0.0, lambda a, b: a + 2 * b, (0,)))[-1] for _ in range(2)]
-    first, second = (repr(compat.comparable_params(equation)) for equation in found)
-    assert (first, "mul" in first) == (second, True)
+def test_a_lowering_knows_whether_it_is_for_one_device_here():
+    seen, primitive = [], Primitive("seen")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, lambda at, x: seen.append(compat.stays_on_one_device(at)) or [x])
+    jax.jit(primitive.bind).lower(X)
+    jax.export.export(jax.jit(primitive.bind))(X)
+    assert seen == [True, False]
 
 
 def test_a_part_of_a_function_runs():

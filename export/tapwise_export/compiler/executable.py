@@ -89,11 +89,7 @@ def compile_program(
         peak = prepared + at_the_ends + each * microbatches.at_once(count)
         _check_fit(peak, device, what, remedy)
     check_limit(beside_weights(peak, program) - prepared, device.limit, what)
-    parts = {
-        name: serialization.serialized(part, getattr(lowered, name))
-        for name in _PARTS
-        if (part := getattr(compiled, name))
-    }
+    parts = {name: serialization.serialized(part) for name in _PARTS if (part := getattr(compiled, name))}
     payload = pickle.dumps(vars(compiled) | parts)
     flops, survey = _known((compiled.main.cost_analysis() or {}).get("flops")), lowered.survey()
     if survey.generated:  # XLA knows nothing of their work

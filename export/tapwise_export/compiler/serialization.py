@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.experimental import serialize_executable
-from jax.extend.core import ClosedJaxpr
 
 from tapwise_export.compat.jax import deserialize_on
 from tapwise_lowering.codegen import primitive
 
 
-def serialized(compiled: Any, closed: ClosedJaxpr) -> Any:
-    """What `loaded` takes, with the object code of the function's generated kernels. It can be pickled."""
-    return *serialize_executable.serialize(compiled), primitive.library_of(closed.jaxpr)
+def serialized(compiled: Any) -> Any:
+    """What `loaded` takes, with the object code of its generated kernels. It can be pickled."""
+    return *serialize_executable.serialize(compiled), primitive.library_in(compiled)
 
 
 def loaded(parts: Any, handles: Sequence[Any]) -> Any:

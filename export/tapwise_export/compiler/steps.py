@@ -41,7 +41,7 @@ class StepCompiler:
                         return boundary.call(serialization.loaded, pickle.loads(payload), self.device.handles)
             started = time.perf_counter()
             compiled = self._compile(traced)
-            payload = pickle.dumps(serialization.serialized(compiled, traced.jaxpr))
+            payload = pickle.dumps(serialization.serialized(compiled))
             seconds, peak = time.perf_counter() - started, executable.peak_memory(compiled)
             report = executable.new_report(key, payload, self.device, TRAINING, self.precision, seconds, peak)
             self.cache.put(payload, replace(report, verdict=_VERDICT))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple, Self
@@ -22,7 +22,7 @@ from tapwise_lowering.codegen.patch import (
     staging_cycles,
 )
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Panels, Runs, Tile
-from tapwise_lowering.codegen.values import I32, Float, Index, Int, Pointer
+from tapwise_lowering.codegen.values import I32, Bool, Float, Index, Int, Pointer
 
 CHUNK = 48 << 10
 """Floats of the filter that one task works with. They stay in the second-level cache, beside the patch."""
@@ -169,7 +169,7 @@ class Direct(Kernel):
                 sums=sums,
             )
 
-    def _is_new_block(self, task: Task) -> Any:
+    def _is_new_block(self, task: Task) -> Bool:
         return ~(task.previous // self._chunks).equals(task.number // self._chunks)
 
     def _own_panels(self, b: Builder, task: Task) -> tuple[Index, Index, Columns]:
@@ -295,8 +295,8 @@ class Direct(Kernel):
             Row(b, task.buffers, shape, place, sums + -1 * columns.start).run(self.epilogue, columns, sink)
 
 
-def by_width(b: Builder, tile: Tile, panels: Panels, panel: Int) -> Any:
-    """The caller's body is emitted for the tile, and for a narrower one if a group's last panel needs that."""
+def by_width(b: Builder, tile: Tile, panels: Panels, panel: Int) -> Iterator[Tile]:
+    """The caller's body is emitted for the tile, and again for a group's last panel if that is narrower."""
     if panels.last_vectors == panels.vectors:
         yield tile
         return

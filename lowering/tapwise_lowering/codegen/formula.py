@@ -22,7 +22,8 @@ LOAD, CONSTANT, SUMS = "load", "constant", "sums"
 """The steps that take no operand. `SUMS` is the result of the kernel's product."""
 FEW = 4
 """So many columns can be read one by one, and a vector can be picked from so many."""
-AHEAD, ROWS_AHEAD, STREAMED = 1024, 8, 1 << 14
+_STREAMED, _AHEAD, _ROWS_AHEAD = 1 << 14, 1024, 8
+"""An array of so many floats is fetched at least so many floats, and so many rows, before it is read."""
 _HELD = 8
 """Inputs whose addresses a task reads once."""
 
@@ -330,27 +331,18 @@ class Row:
         else:
             pattern = Pattern.of(formula.columns(load), lanes)
             vector = pattern.read(self.b, row, column, count)
-            if (
-                AHEAD
-                and level == 0
-                and pattern.advance == lanes
-                and (ahead := _ahead(load.indexing, formula.width))
-            ):
+            if not level and pattern.advance == lanes and (ahead := _ahead(load.indexing, formula.width)):
                 (row + (column + ahead)).prefetch()
         return vector.compare("!=", 0) if load.is_bool else vector
 
 
-def lookahead(pitch: int) -> int:
-    """Floats from a place in a row to the same place in a row that should be on its way from memory."""
-    return AHEAD if pitch > 8 * AHEAD else pitch * max(ROWS_AHEAD, AHEAD // pitch)
-
-
 def _ahead(indexing: Indexing, width: int) -> int:
-    """0 for an array that the cache holds, such as a bias."""
-    if math.prod(factor.size for factor in indexing.factors if factor.stride or factor.table) < STREAMED:
+    """Floats from an element to one that should now be fetched. 0 if the cache holds the array, as a bias."""
+    if math.prod(factor.size for factor in indexing.factors if factor.stride or factor.table) < _STREAMED:
         return 0
-    rows = indexing.axes((indexing.size // width, width))[0] or (Factor(1, width),)
-    return lookahead(max(rows[-1].table or [0]) // rows[-1].size or abs(rows[-1].stride) or width)
+    rows = (indexing.axes((indexing.size // width, width))[0] or (Factor(1, width),))[-1]
+    pitch = max(rows.table or [0]) // rows.size or abs(rows.stride) or width
+    return _AHEAD if pitch > _ROWS_AHEAD * _AHEAD else pitch * max(_ROWS_AHEAD, _AHEAD // pitch)
 
 
 def _shifted(sink: Sink, edge: Index, result: int, column: Index, count: Count, value: Float) -> None:

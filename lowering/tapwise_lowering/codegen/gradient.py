@@ -233,7 +233,7 @@ class _Repair(Gradient):
 
 @dataclass(frozen=True)
 class WinogradGradient(Gradient):
-    """Its last two axes are tiled. A task that meets a NaN or an inf, which would spread, is done directly."""
+    """A task that meets a NaN or an inf, which would spread, is done directly."""
 
     @property
     def _widest(self) -> int:
@@ -278,7 +278,7 @@ class WinogradGradient(Gradient):
         """With the same pixels in each task."""
         tiles = (Axis(a.size, a.outputs, 3, first=a.first, block=a.block * SIDE) for a in self.axes[-2:])
         own = {each.name: getattr(self, each.name) for each in fields(self)}
-        return _Repair(**own | {"axes": (*self.axes[:-2], *tiles)})
+        return replace(_Repair(**own), axes=(*self.axes[:-2], *tiles))
 
     @property
     def regions(self) -> dict[str, int]:

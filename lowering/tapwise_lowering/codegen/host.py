@@ -22,10 +22,9 @@ class Kernels(NamedTuple):
 
 
 def kernels() -> Kernels:
-    available = {each.name: each for each in isa.available()}
-    wanted = os.environ.get(VARIABLE, "").strip().lower()
-    if wanted == "xla":
+    if (wanted := os.environ.get(VARIABLE, "").strip().lower()) == "xla":
         return Kernels.plain(f"{VARIABLE} says so")
+    available = {each.name: each for each in isa.available()}
     if wanted and wanted not in available:
         raise InputError(f"{VARIABLE} is {wanted[:80]!r}; this machine has {', '.join([*available, 'xla'])}")
     if not available:

@@ -4,8 +4,6 @@ import platform
 from functools import cache
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 
 class InstructionSet(NamedTuple):
     name: str
@@ -34,5 +32,7 @@ def available() -> tuple[InstructionSet, ...]:
     """Those that this machine runs, the best first."""
     if platform.system() != "Linux":
         return ()
+    from llvmlite.binding import get_host_cpu_features  # see `machine`
+
     own = [each for each in INSTRUCTION_SETS.values() if each.architecture == platform.machine()]
-    return tuple(each for each in own if all(llvm.get_host_cpu_features().get(f) for f in each.features))
+    return tuple(each for each in own if all(get_host_cpu_features().get(f) for f in each.features))

@@ -32,7 +32,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Kernel(Routine):
-    """How it is cut into tasks follows from its shapes alone, so any number of threads gives the same bits."""
+    """Its tasks follow from its shapes alone, so any number of threads gives the same bits."""
 
     inputs: int
     parameters = (Pointer, Int, Int, Pointer)

@@ -27,7 +27,7 @@ class Loop(Kernel):
     """In each of the batch."""
     source: Source
     across: tuple[str | None, ...]
-    """For each result, any reduction across the rows. It gives [batch, parts, width], for the caller to finish."""
+    """For each result, any reduction across the rows. The caller finishes its [batch, parts, width]."""
 
     @property
     def width(self) -> int:

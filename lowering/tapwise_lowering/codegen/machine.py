@@ -1,13 +1,12 @@
 """Compiles routines to object code, and loads object code into this process."""
 
 import ctypes
+import importlib
 import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
-
-import llvmlite.binding as llvm
 
 from tapwise_lowering.codegen.builder import Module, Routine
 from tapwise_lowering.codegen.isa import InstructionSet
@@ -30,8 +29,14 @@ _known: dict[str, ObjectFile] = {}
 _addresses: dict[str, int] = {}
 
 
+def _llvm() -> Any:
+    """It takes 50 MiB, which a process that uses only an accelerator is spared."""
+    return importlib.import_module("llvmlite.binding")
+
+
 @cache
 def _target(isa: InstructionSet, is_hot: bool) -> Any:
+    llvm = _llvm()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = "-prefer-256-bit" if isa.architecture == "x86_64" else ""
@@ -40,7 +45,7 @@ def _target(isa: InstructionSet, is_hot: bool) -> Any:
 
 
 def _object_code(text: str, isa: InstructionSet, is_hot: bool) -> bytes:
-    target = _target(isa, is_hot)
+    llvm, target = _llvm(), _target(isa, is_hot)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(target.target_data)
         # The generators have vectorised and unrolled already. LLVM's whole pipeline would double the time.
@@ -56,7 +61,6 @@ def _object_code(text: str, isa: InstructionSet, is_hot: bool) -> bytes:
 
 def compile(routines: Iterable[Routine]) -> Library:
     """For any instruction set. What this process has compiled or loaded before is not made again."""
-    library: dict[str, ObjectFile] = {}
     begun: dict[str, tuple[Future[bytes], tuple[str, ...]]] = {}
 
     def begin(routine: Routine) -> None:
@@ -67,24 +71,28 @@ def compile(routines: Iterable[Routine]) -> Library:
             for needed in module.needs.values():
                 begin(needed)
 
-    def collect(name: str) -> None:
-        if name not in library:
-            library[name] = _known[name]
-            for needed in library[name].needs:
-                collect(needed)
-
     routines = list(routines)
     with ThreadPoolExecutor(1) as compiler:  # LLVM compiles one while Python writes the next
         for routine in routines:
             begin(routine)
     _known.update({name: ObjectFile(code.result(), needs) for name, (code, needs) in begun.items()})
-    for routine in routines:
-        collect(routine.name)
+    return known(routine.name for routine in routines)
+
+
+def known(names: Iterable[str]) -> Library:
+    """Of routines that this process has compiled or loaded."""
+    library: dict[str, ObjectFile] = {}
+    left = sorted(names)
+    while left:
+        if (name := left.pop()) not in library:
+            library[name] = _known[name]
+            left += library[name].needs
     return library
 
 
 @cache
 def _linker() -> Any:
+    llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
@@ -95,7 +103,7 @@ def load(library: Library) -> dict[str, int]:
 
     def address(name: str) -> int:
         if name not in _addresses:
-            unit = llvm.JITLibraryBuilder().add_object_img(library[name].data).add_current_process()
+            unit = _llvm().JITLibraryBuilder().add_object_img(library[name].data).add_current_process()
             for needed in library[name].needs:
                 unit.import_symbol(needed, address(needed))
             linked = unit.export_symbol(name).link(_linker(), name)

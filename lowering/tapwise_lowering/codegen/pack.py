@@ -45,14 +45,14 @@ class _Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack(Kernel):
-    """From [groups, depth, columns] to [groups, panels, depth, width]. The last panel is filled with zeros."""
+    """From [groups, depth, columns] to [groups, panels, depth, width]. Zeros fill the last panel."""
 
     indexing: Indexing
     shape: tuple[int, int, int]
     width: int
 
     def check(self) -> None:
-        """Raises `NotIndexableError` unless the source is contiguous along the columns or some of the rows."""
+        """Raises `NotIndexableError` unless the source is contiguous along the columns or some rows."""
         for indexing in self._rows[1:]:
             indexing.axes(self._rows.shape)
 

@@ -58,7 +58,7 @@ class Axis:
 
     @property
     def is_dense(self) -> bool:
-        """Whether a patch holds a stretch of the axis. Otherwise each unit has its own copy of its samples."""
+        """Whether a patch holds a stretch of the axis. If not, each unit has a copy of its samples."""
         return self.interleave == 1 and (self.block - 1) * self.stride + self.span <= self.block * self.taps
 
     @property

@@ -1,4 +1,4 @@
-"""From a convolution's or a product's shapes to the kernels that fit it. Their formulas are filled in later."""
+"""From a convolution's or a product's shapes to the kernels that fit it. Their formulas come later."""
 
 import math
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def _forward(
 def _transposed(
     size: int, count: int, window: int, stride: int, before: int, dilation: int
 ) -> tuple[Axis, Taps]:
-    """Each of a stride's outputs meets only some of the filter's places, so nothing is spread out with zeros."""
+    """Each of a stride's outputs meets only some of the filter's places, so no zero is multiplied."""
     reached = [[(slot + before - n * dilation, n) for n in range(window)] for slot in range(stride)]
     slots = [[(at // stride, n) for at, n in own if at % stride == 0] for own in reached]
     shifts = [shift for own in slots for shift, _ in own]

@@ -1,6 +1,7 @@
 """A generated kernel as a JAX primitive. Its code is compiled apart from XLA's, and registered by name."""
 
 import ctypes
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -61,6 +62,11 @@ def handlers(jaxpr: Any) -> Iterator[Handler]:
 def library_of(jaxpr: Any) -> machine.Library:
     """The object code that a traced function calls."""
     return machine.compile(handlers(jaxpr))
+
+
+def library_in(compiled: Any) -> machine.Library:
+    """The object code that an executable calls."""
+    return machine.known(set(re.findall(rf'custom_call_target="({_PREFIX}\w+)"', compiled.as_text())))
 
 
 def register(library: machine.Library) -> None:

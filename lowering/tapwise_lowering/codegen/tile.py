@@ -1,4 +1,4 @@
-"""The register-tile product. Every matrix product and convolution, and each of their gradients, is made of it."""
+"""The register-tile product. All matrix products, convolutions and their gradients are made of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class Tile(Routine):
 
 @dataclass(frozen=True)
 class Panels:
-    """The second operand, packed as [groups, panels, depth, width]: a tile reads one panel from end to end."""
+    """The second operand, packed as [groups, panels, depth, width]: a tile reads one panel in order."""
 
     isa: InstructionSet
     groups: int

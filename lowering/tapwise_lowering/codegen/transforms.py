@@ -167,7 +167,7 @@ def point_pitch(size: int) -> int:
 
 @dataclass(frozen=True)
 class AtPoints:
-    """A patch whose last two axes are in tiles, as [points, *its other axes, tiles down, tiles across, channels]."""
+    """A patch whose last two axes are in tiles, as [points, *other axes, *tiles, channels]."""
 
     isa: InstructionSet
     patch: Patch

@@ -1,4 +1,4 @@
-"""XLA's foreign function interface, as far as the kernels use it. A test holds this against jaxlib's header."""
+"""XLA's foreign function interface, as far as kernels use it. A test holds it against jaxlib's header."""
 
 import ctypes
 import re

@@ -52,9 +52,9 @@ class Survey(NamedTuple):
 
 
 def survey(jaxpr: Any, final: Any, nodes: Sequence[Node], rewriter: Rewriter) -> Survey:
-    """`jaxpr` comes from the interpreter, which names each node's scope after it. The passes made `final` of it.
+    """`jaxpr` comes from the interpreter, which names each node's scope after it.
 
-    The rewriter leaves loops and branches alone, so their kernels get what they get by default.
+    The passes made `final` of it. They leave loops and branches alone, whose kernels get the default.
     """
     by_name, choices, convolutions = {node.name: node for node in nodes}, [], []
     every = ((top, *each) for top in needed(jaxpr.eqns, jaxpr.outvars) for each in with_inner(top))

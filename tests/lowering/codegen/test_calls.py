@@ -22,7 +22,7 @@ from tapwise_export.compiler.local import compile_for
 from tapwise_export.compiler.program import Program
 from tapwise_export.errors import BundleError
 from tapwise_export.hardware.devices import CPU
-from tapwise_lowering import boundary, lower
+from tapwise_lowering import boundary, lower, ops
 from tapwise_lowering.codegen import host, isa, xla_ffi
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.options import Options
@@ -81,7 +81,7 @@ def gradient():
         return lower.value_and_grad(loss, weight, Options("cpu"))
 
     traced = boundary.trace(function, *arrays)
-    return compile_for("cpu", traced), traced.jaxpr, arrays
+    return compile_for("cpu", traced), arrays
 
 
 def bits(results):
@@ -89,7 +89,7 @@ def bits(results):
 
 
 def test_calls_from_many_threads_give_the_same_bits(gradient):
-    compiled, _, arrays = gradient
+    compiled, arrays = gradient
     with ThreadPoolExecutor(40) as threads:
         results = [*threads.map(lambda _: bits(compiled(*arrays)), range(200))]
     assert all(each == results[0] for each in results)
@@ -109,8 +109,8 @@ pickle.dump([np.asarray(each) for each in results], sys.stdout.buffer)
 
 
 def test_a_new_process_on_one_core_compiles_nothing_and_gives_the_same_bits(gradient):
-    compiled, closed, arrays = gradient
-    stored = pickle.dumps((serialization.serialized(compiled, closed), arrays))
+    compiled, arrays = gradient
+    stored = pickle.dumps((serialization.serialized(compiled), arrays))
     command, environment = [sys.executable, "-c", RESTARTED], os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, input=stored, capture_output=True, env=environment)
     assert done.returncode == 0, done.stderr.decode()
@@ -136,7 +136,7 @@ def test_the_report_says_what_computes_the_model(exported, tmp_path, monkeypatch
     build = partial(report, exported[1], tmp_path)
     usual = build()
     assert usual.kernels.endswith(f" generated for {isa.available()[0].name}")
-    assert build("bf16").kernels.endswith("; plain XLA for 1 × bfloat16 convolution")
+    assert "; plain XLA for 1 × bfloat16 convolution" in build("bf16").kernels
     monkeypatch.setattr(xla_ffi, "installed_version", lambda: (0, 99))
     plain = build()
     assert (
@@ -152,8 +152,21 @@ def test_the_report_says_what_computes_the_model(exported, tmp_path, monkeypatch
 
 
 def test_portable_files_hold_no_custom_call(exported):
-    for platform in (None, "cpu"):
-        assert "tapwise" not in exported[1].stablehlo(platform=platform)
+    for direction in ("forward", "backward"):
+        assert "custom_call" not in exported[1].stablehlo(direction=direction)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_a_large_pad_is_generated_in_a_users_own_function_unless_that_is_exported(mode, channels_last):
+    x, amounts = noise(2, 9, 120, 131), (3, 5, 1, 2)
+    expected = torch.nn.functional.pad(torch.tensor(x), amounts, mode).numpy()
+    if channels_last:
+        x, expected = (np.moveaxis(each, 1, -1).copy() for each in (x, expected))
+    function = jax.jit(partial(ops.pad, pad=amounts, mode=mode, channels_last=channels_last))
+    assert function.lower(x).as_text().count("custom_call @tapwise_") == 1
+    assert_matches(function(x), expected, 0)
+    assert "custom_call" not in jax.export.export(function)(x).mlir_module()
 
 
 def test_a_packed_weight_replaces_its_original_and_outlives_its_file(exported, tmp_path):

@@ -100,7 +100,7 @@ def test_a_state_is_updated_in_one_pass_and_in_place():
     def step(state, gradient):
         def update():
             mean = 0.9 * state[1] + gradient
-            return (state[0] - mean, mean), gradient[0, 0]
+            return (state[0] - mean, mean), jnp.float32(0)
 
         return lower.in_place(update, state, CPU)[0]
 

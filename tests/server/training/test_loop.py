@@ -174,7 +174,8 @@ class Remembering(Apart):
 
     def forward(self, x):
         y = super().forward(x + self.seen)
-        self.seen.add_(x.mean())
+        if self.training:
+            self.seen.add_(x.mean())
         return y
 
 

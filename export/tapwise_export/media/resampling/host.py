@@ -13,7 +13,7 @@ from tapwise_export.hardware.devices import Device
 from tapwise_export.media.resampling import tables
 from tapwise_export.media.resampling.device import DeviceResampler
 from tapwise_export.media.resampling.resampler import Passes, Planes, Resampler, weights
-from tapwise_lowering.codegen import isa, machine
+from tapwise_lowering.codegen import host, machine
 from tapwise_lowering.codegen.builder import Routine
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.codegen.resampling import ResizedArgmax, TapPass
@@ -71,7 +71,7 @@ def _call(routine: Routine, *arguments: NDArray[Any] | int) -> None:
     _function(routine)(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in held))
 
 
-HOST = HostResampler(isa.available()[0]) if isa.available() else DeviceResampler(None)
+HOST = HostResampler(_isa) if (_isa := host.kernels().isa) else DeviceResampler(None)
 """On a processor that no code is generated for, XLA runs the accelerator's programs."""
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
@@ -30,6 +31,7 @@ from tapwise_export.writers.onnx.draft import Draft, refuse_complex
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.interpreter import listing
 from tapwise_lowering.ir.graph import TensorSpec
+from tapwise_lowering.ir.signature import shape_at
 
 
 class TorchSource(Differentiable):
@@ -101,7 +103,9 @@ class TorchSource(Differentiable):
             raise ExportError("an exported program holds one mode only; export the module to train it")
         program, capture = self._capture_training()
         with self._mode(training=True):
-            inputs = probes.inputs_at(capture.graph.inputs, self.sample, capture.traced)
+            # The sample's own values, since the model may refuse others.
+            shapes = {spec.name: shape_at(spec, capture.traced) for spec in capture.graph.inputs}
+            inputs = {name: np.resize(self.sample[name], shape) for name, shape in shapes.items()}
             Calls(self._flat, training=True).examine(inputs)
         return program, capture
 

@@ -44,6 +44,8 @@ MAX_ROW = 1 << 14
 MAX_TAPS, MAX_FUSED_TAPS = 32, 8
 """Of a resize along one axis, and over all the axes that share one loop."""
 MIN_CHANNELS = 4
+MAX_MARGINS = 8
+"""Of a pad along the vectors' own axis, on both sides together."""
 MAX_STACKED = 3
 """Parts of a concatenation of rows. Each is read for every row."""
 
@@ -230,7 +232,7 @@ def _pad(x: Node, value: Node, *, padding_config: Sequence[tuple[int, int, int]]
 
 
 def reads_through(x: Any, passes: Sequence[Pass], transposed: bool) -> bool:
-    """Whether kernels can take this resize or pad: it must leave the last axis to their vectors."""
+    """Whether kernels can take this resize or pad: most must leave the last axis to their vectors."""
     if not _is_supported(x) or x.dtype != FLOAT32 or isinstance(passes[0].map, FixedPoint):
         return False
     return _fits(x.shape, tables_of(len(x.shape), passes, transposed))
@@ -240,9 +242,19 @@ def _fits(shape: Shape, tables: Sequence[tuple[int, Table]]) -> bool:
     def fits(axis: int, table: Table) -> bool:
         channels = math.prod(shape[axis + 1 :])
         is_short = table.out_size > 0 and table.width <= MAX_TAPS and not table.runs
-        return _averages(table) or (channels >= MIN_CHANNELS and is_short)
+        is_copy = channels == 1 and _copies_by_vectors(table)
+        return _averages(table) or is_copy or (channels >= MIN_CHANNELS and is_short)
 
     return all(fits(*each) for each in tables)
+
+
+def _copies_by_vectors(table: Table) -> bool:
+    """Whether it is a pad with narrow margins, or repeats each sample a few times."""
+    if not table.copies or table.out_size <= 4 * MAX_MARGINS:
+        return False
+    index, samples = table.index[:, 0], np.arange(table.in_size)
+    repeats = any(np.array_equal(index, samples.repeat(times)) for times in (2, 4))
+    return repeats or bool((np.diff(index) != 1).sum() <= MAX_MARGINS)
 
 
 def _averages(table: Table) -> bool:
@@ -280,7 +292,7 @@ def _weighted_sum(x: Node, tables: Sequence[tuple[int, Table]]) -> Node:
     if not tables:
         return x
     (axis, table), *others = tables
-    # A weight of zero would make NaN of an inf. A row's fillers repeat its last input, and share that one's weight.
+    # A weight of zero would make NaN of an inf. So a row's fillers share the weight of the tap they repeat.
     weight, used = table.weight.copy(), table.used.sum(1)
     for k in range(1, table.width):
         weight[used <= k, k - 1] /= 2

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -89,6 +91,10 @@ class Node:
     @property
     def reduces_rows(self) -> bool:
         return self.op in REDUCTIONS and self.detail.inner == 1
+
+    def named(self) -> AbstractContextManager[Any]:
+        """So that a profile reads like the model."""
+        return jax.named_scope(self.scope) if self.scope else nullcontext()
 
     def through(self, indexing: Indexing) -> Indexing:
         """For a view: its own indexing, from its operand's."""

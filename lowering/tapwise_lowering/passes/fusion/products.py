@@ -1,62 +1,106 @@
-"""Convolutions and matrix products as nodes. A node's detail is its kernel, whose formulas are still to come."""
+"""A product's operands are settled when it is reached. It runs only once its epilogue is known."""
 
-from functools import partial
-from typing import Any
+import math
+from dataclasses import fields, replace
+from typing import NamedTuple
 
-from tapwise_lowering.codegen import plans
+from tapwise_lowering.codegen.direct import Attention, Direct
+from tapwise_lowering.codegen.formula import Source
 from tapwise_lowering.codegen.gradient import Gradient
-from tapwise_lowering.codegen.isa import InstructionSet
-from tapwise_lowering.ir.dtypes import FLOAT32
-from tapwise_lowering.kernels.convolution.layer import Layer, Role
-from tapwise_lowering.passes.fusion.graph import Rule
-from tapwise_lowering.passes.fusion.nodes import PRODUCT, Node, reshape, transpose
+from tapwise_lowering.codegen.indexing import NotIndexableError
+from tapwise_lowering.codegen.kernel import MAX_SCRATCH
+from tapwise_lowering.passes.fusion import nodes
+from tapwise_lowering.passes.fusion.caller import Caller
+from tapwise_lowering.passes.fusion.nodes import Extents, Node, Shape
+from tapwise_lowering.passes.fusion.walk import Walk
 
-MIN_BATCHED, MIN_BATCHED_COLUMNS = 512, 4
-"""Multiply-adds and columns of each product in a batch. Smaller ones are mostly padding."""
-
-
-def rules(isa: InstructionSet) -> dict[str, Rule]:
-    return {"convolution": partial(_convolution, isa), "dot_general": partial(_dot, isa)}
+MAX_PROLOGUE = 64
+"""Steps of a formula that a product reads through. Threads and overlapping blocks each repeat them."""
 
 
-def _convolution(
-    isa: InstructionSet, a: Node, b: Node, *, layer: Layer, role: Role, strategy: str
-) -> Node | None:
-    if not (plan := plans.of_convolution(isa, layer, role).get(strategy)):
-        return None
-    kernel, groups, shape = plan.kernel, layer.groups, layer.shape(role)
-    if isinstance(kernel, Gradient):
-        if groups == 1 and len(kernel.axes) == 1:  # with the operands exchanged, it lies as the filter does
-            kernel = plans.of_transposed_product(isa, 1, layer.outputs, layer.pixels, layer.channels)
-            return Node(PRODUCT, shape, FLOAT32, [b, a], kernel)
-        by_place = Node(PRODUCT, (layer.taps, shape[1], shape[0]), FLOAT32, [a, b], kernel)
-        return reshape(transpose(by_place, (2, 1, 0)), shape)
-    weight = reshape(b, (groups, layer.outputs // groups, layer.channels // groups, layer.taps))
-    order = (1, 3, 2, 0) if kernel.lanewise else (0, 3, 2, 1) if role == Role.OUTPUT else (0, 3, 1, 2)
-    panels = kernel.panels
-    matrices = reshape(transpose(weight, order), (panels.groups, panels.depth, panels.columns))
-    return Node(PRODUCT, shape, FLOAT32, [a, matrices], kernel)
+class _Begun(NamedTuple):
+    kernel: Direct
+    buffers: list[Node]
+    packed: list[Node]
 
 
-def _dot(isa: InstructionSet, a: Node, b: Node, *, dimension_numbers: Any, **_: Any) -> Node | None:
-    """Of matrices, as the layout pass leaves them."""
-    summed, shared = dimension_numbers
-    lead = len(shared[0])
-    is_plain = shared == (((0,), (0,)) if lead else ((), ())) and len(summed[0]) == 1
-    if not is_plain or a.is_bool or {len(a.shape), len(b.shape)} != {lead + 2}:
-        return None
-    a_is_turned, b_is_turned = summed[0][0] == lead, summed[1][0] != lead
-    batch, depth = a.shape[0] if lead else 1, a.shape[summed[0][0]]
-    rows, columns = (x.size // (batch * depth) for x in (a, b))
-    if batch > 1 and (rows * depth * columns < MIN_BATCHED or columns < MIN_BATCHED_COLUMNS):
-        return None
-    shape = (batch, rows, columns)[not lead :]
-    a, b = (reshape(x, (batch, *x.shape[-2:])) for x in (a, b))
-    b = transpose(b, (0, 2, 1)) if b_is_turned else b
-    if a_is_turned and not b.static:
-        return Node(
-            PRODUCT, shape, FLOAT32, [a, b], plans.of_transposed_product(isa, batch, rows, depth, columns)
-        )
-    if (kernel := plans.of_product(isa, batch, rows, depth, columns)) is None:
-        return None
-    return Node(PRODUCT, shape, FLOAT32, [transpose(a, (0, 2, 1)) if a_is_turned else a, b], kernel)
+def begin(caller: Caller, node: Node) -> None:
+    node.has_read = True
+    if isinstance(node.detail, Gradient):
+        _store_gradient(caller, node, node.detail)
+        return
+    (x, matrices), kernel, buffers = node.operands, node.detail, list[Node]()
+    packed = _packed(caller, matrices, kernel.panels.width)
+    if not (begun := _as_attention(caller, node, packed)):
+        source = _source(caller, node, x, (*(axis.size for axis in kernel.axes), kernel.channels), buffers)
+        begun = _Begun(replace(kernel, source=source), buffers, [packed])
+    node.detail = begun
+
+
+def as_epilogue(caller: Caller, node: Node, product: Node) -> list[Node]:
+    """Stores the node, or gives those that have to be stored first."""
+    kernel, buffers, packed = product.detail
+    rows = [axis.outputs for axis in kernel.axes]
+    walk = Walk(
+        caller.isa.lanes, (*rows, node.size // math.prod(rows)), [*buffers], node, node.static, product
+    )
+    (epilogue,) = walk.source([node])
+    if walk.missing:
+        return walk.missing
+    if len(results := [node, *walk.to_store([node])]) > 1:
+        (epilogue,) = walk.source(results)
+    caller.assign(replace(kernel, epilogue=epilogue), [*walk.buffers, *packed], results)
+    return []
+
+
+def _store_gradient(caller: Caller, node: Node, kernel: Gradient) -> None:
+    (x, g), buffers = node.operands, list[Node]()
+    source = _source(caller, node, x, (*(axis.size for axis in kernel.axes), kernel.channels), buffers)
+    cotangent = _source(caller, node, g, (*(axis.outputs for axis in kernel.axes), kernel.columns), buffers)
+    batch = kernel.axes[0].size if kernel.batched else 1
+    extents = Extents(batch, kernel.parts, node.size // batch)
+    (parts,) = caller.call(replace(kernel, source=source, cotangent=cotangent), buffers, node, [extents])
+    caller.finish(node, "reduce_sum", parts, extents)
+
+
+def _packed(caller: Caller, matrices: Node, width: int) -> Node:
+    groups, depth, columns = matrices.shape
+    try:
+        return nodes.given(caller.pack(matrices, (groups, depth, columns), width))
+    except NotIndexableError:
+        caller.store(matrices)
+        return _packed(caller, matrices, width)
+
+
+def _source(caller: Caller, product: Node, operand: Node, shape: Shape, buffers: list[Node]) -> Source:
+    """Whatever the product should not compute as it reads is stored now. Adds to the `buffers`."""
+    periodic = getattr(product.detail, "groups", 1) == 1  # a group's channels start anywhere
+    while True:
+        walk = Walk(caller.isa.lanes, shape, [*buffers], static=product.static, periodic=periodic)
+        source = walk.source([operand])
+        is_long = max(len(formula.steps) for formula in source) > MAX_PROLOGUE
+        if not (missing := walk.missing or walk.to_store([])[-1:] or [operand] * is_long):
+            buffers[:] = walk.buffers
+            return source
+        caller.store_first(missing)
+
+
+def _as_attention(caller: Caller, node: Node, values: Node) -> _Begun | None:
+    """If its first operand comes from another product, through a reduction such as a softmax's."""
+    weights, second = node.operands[0], node.detail
+    shape = (*(axis.size for axis in second.axes), second.channels)
+    while second.batched and weights.row_width() == shape[-1] and (first := weights.product()):
+        kernel, buffers, keys = first.detail
+        fits = (*(axis.size for axis in kernel.axes), kernel.panels.columns) == shape
+        if not (fits and type(kernel) is Direct and kernel.batched and node.static == first.static):
+            break
+        walk = Walk(caller.isa.lanes, shape, [*buffers], static=node.static, product=first, reduces=True)
+        (between,) = walk.source([weights])
+        if not walk.missing:
+            own = {each.name: getattr(kernel, each.name) for each in fields(kernel)}
+            both, _ = Attention(**own, between=between, values=second.panels).planned()
+            if walk.to_store([]) or both.scratch > MAX_SCRATCH:
+                break
+            return _Begun(both, walk.buffers, [values, *keys])
+        caller.store_first(walk.missing)
+    return None

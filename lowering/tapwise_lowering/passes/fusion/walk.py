@@ -14,7 +14,7 @@ import numpy as np
 
 from tapwise_lowering.codegen.formula import CONSTANT, LOAD, SUMS, Formula, Load, Pattern, Source, Step
 from tapwise_lowering.codegen.functions import COSTLY, REDUCTIONS
-from tapwise_lowering.codegen.indexing import Factor, Indexing, NotIndexableError, offsets
+from tapwise_lowering.codegen.indexing import Factor, Factors, Indexing, NotIndexableError, offsets
 from tapwise_lowering.passes.fusion import nodes
 from tapwise_lowering.passes.fusion.nodes import (
     BROADCAST,
@@ -169,6 +169,11 @@ class Walk:
             indexing = indexing.taken((self._size // width, width), 1, self._columns)
         return indexing
 
+    def _split(self, cuts: Any) -> None:
+        """Starts again with the row in more parts, if this kernel can have them."""
+        if 0 < len(cuts) < MAX_PARTS and not (self.product or self.reduces):
+            raise _SplitError((self._columns.start + cuts).tolist())
+
     def _blame(self, chain: Chain) -> int:
         """The nearest view is stored, unless it is what this kernel is for."""
         if not chain or chain[0] is self.goal:
@@ -176,11 +181,16 @@ class Walk:
         return self._miss(chain[0])
 
     def _load(self, node: Node, chain: Chain) -> int:
+        columns: Factors = ()
         try:
             indexing = self._indexing(node, chain)
             columns = indexing.axes((*self.shape[:-1], len(self._columns)))[-1]
             Pattern.of(columns, self.lanes, self.periodic and len(self._columns) == self.shape[-1])
         except NotIndexableError:
+            if len(columns) == 1 and columns[0].table:  # a pad's margins are parts of their own
+                steps = np.diff(columns[0].table)
+                bends = np.flatnonzero(np.diff(steps)) + 1
+                self._split(bends + (steps[bends] != 1))
             return self._blame(chain)
         if node not in self.buffers:
             self.buffers.append(node)
@@ -199,11 +209,10 @@ class Walk:
         )
         if any(factor.stride or factor.table for factor in columns):
             chosen = which[starts[0] + offsets(columns)]
-            cuts = np.flatnonzero(np.diff(chosen)) + 1
-            if len(starts) > 1 or (len(cuts) and (len(cuts) >= MAX_PARTS or self.product or self.reduces)):
+            if len(starts) == 1:
+                self._split(np.flatnonzero(np.diff(chosen)) + 1)
+            if len(starts) > 1 or np.ptp(chosen):
                 return self._blame(blamed)
-            if len(cuts):
-                raise _SplitError((self._columns.start + cuts).tolist())
         first, *others = np.unique(which[starts]).tolist()
         step = self._visit(node.operands[first], chain)
         for other in others:
@@ -214,7 +223,7 @@ class Walk:
         return step
 
     def to_store(self, results: Sequence[Node]) -> list[Node]:
-        """Of the kernel's other nodes, those that a later reader needs, and could not cheaply compute again."""
+        """Of the kernel's other nodes, those that a later reader needs and cannot cheaply compute again."""
         inside = {*self.inlined, *self.through_views, *results}
 
         @cache
