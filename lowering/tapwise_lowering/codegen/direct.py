@@ -24,11 +24,11 @@ from tapwise_lowering.codegen.patch import (
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Panels, Runs, Tile
 from tapwise_lowering.codegen.values import I32, Bool, Float, Index, Int, Pointer
 
-CHUNK = 48 << 10
+CHUNK = 32 << 10
 """Floats of the filter that one task works with. They stay in the second-level cache, beside the patch."""
 PATCH = 96 << 10
 MAX_UNITS = 1024
-MAX_COLUMNS = 256
+MAX_COLUMNS = 512
 """Of one task, so that a tile's sums stay in the first-level cache until the epilogue."""
 
 
