@@ -94,7 +94,7 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
         waiting = [pool.submit(api.post, "/v2/models/scaler/infer", json=unseen) for _ in range(50)]
         eventually(lambda: len(psutil.Process(server.pid).net_connections()) > 50)
         try:
-            assert_matches(api.infer("scaler", x[:3]), in_torch(model, x[:3]))
+            assert_matches(api.infer("scaler", x[:3]), in_torch(tuned, x[:3]))
             assert not any(request.done() for request in waiting)
         finally:
             server.terminate()
@@ -103,7 +103,7 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
     for file in (cluster.folder / "data/store/executables").iterdir():
         file.write_bytes(file.read_bytes()[:100])
     server, api = cluster.serve(*arguments)
-    assert_matches(api.infer("scaler", x), in_torch(model, x))
+    assert_matches(api.infer("scaler", x), in_torch(tuned, x))
     assert "changed or cut short" in api.jobs()[0]["result"]["executables"][0]["recompiled_because"]
     assert "is compiled again" in server.log.read_text()
     family = psutil.Process(server.pid).children(recursive=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tapwise_lowering.codegen.builder import Builder
-from tapwise_lowering.codegen.formula import LOAD, Columns, Count, Formula, Load, Row, Source, round_up
+from tapwise_lowering.codegen.formula import LOAD, Columns, Count, Formula, Load, Row, Source
 from tapwise_lowering.codegen.kernel import LINE, Kernel, Task, ceil_div, dot, even_part, pitches_of, unravel
 from tapwise_lowering.codegen.patch import (
     Axis,
@@ -41,6 +41,22 @@ class Taps(NamedTuple):
 
 
 ONE_TAP = Taps(1, (((0, 0),),))
+
+
+class Chunk(NamedTuple):
+    """A task's panels, and their columns."""
+
+    start: Index
+    stop: Index
+    columns: Columns
+
+
+class Rows(NamedTuple):
+    """Of one tile: some of a block's units, and which of its outputs each gives."""
+
+    start: Int
+    stop: Int
+    slots: Sequence[Index]
 
 
 @dataclass(frozen=True)
@@ -147,39 +163,32 @@ class Direct(Kernel):
 
     def write_task(self, b: Builder, task: Task) -> None:
         block = self._patch.block(b, task.number // self._chunks)
-        first, last, columns = self._own_panels(b, task)
+        chunk = self._own_chunk(b, task)
         with b.when(True if self.lanewise else self._is_new_block(task)):
-            self._stage(b, task, block, columns if self.lanewise else Columns(0, self.channels))
-        count, sums = math.prod(block.counts), task.scratch["sums"]
-        tables, depth, a_step = self._runs()
+            self._stage(b, task, block, chunk.columns if self.lanewise else Columns(0, self.channels))
+        count, (tables, depth, a_step) = math.prod(block.counts), self._runs()
         edges = b.table([*itertools.accumulate(map(len, tables), initial=0)])
         starts = b.table([offset for table in tables for pair in table for offset in pair] or [0])
         tile = Tile(self.isa, self.height, self.panels.vectors, a_step, self.panels.width, self.lanewise)
         with b.loop(0, count, self.height) as top, b.nest([len(tables)]) as (phase,):
             begin = (edges + phase).index()
             runs = Runs(starts + 2 * begin, (edges + phase + 1).index() - begin, depth)
-            self._multiply(b, task, block, tile, top, runs, first, last)
             slots = unravel(b.index(phase), [axis.slots for axis in self.axes])
-            self._finish(
-                b,
-                task,
-                range_=(top, (top + self.height).least(count)),
-                slots=slots,
-                columns=columns,
-                sums=sums,
-            )
+            rows = Rows(top, (top + self.height).least(count), slots)
+            self._multiply(b, task, tile, rows, runs, chunk)
+            self._finish(b, task, rows, chunk.columns)
 
     def _is_new_block(self, task: Task) -> Bool:
         return ~(task.previous // self._chunks).equals(task.number // self._chunks)
 
-    def _own_panels(self, b: Builder, task: Task) -> tuple[Index, Index, Columns]:
+    def _own_chunk(self, b: Builder, task: Task) -> Chunk:
         panels = self.panels
         if self._chunks == 1:
-            return 0, panels.count, Columns(0, self._columns)
+            return Chunk(0, panels.count, Columns(0, self._columns))
         first = task.number % self._chunks * self._chunk
         last = (first + self._chunk).least(panels.count)
         stop = b.index(panels.first_column(last)).least(self._columns)
-        return first, last, Columns(panels.first_column(first), stop, panels.columns % b.lanes > 0)
+        return Chunk(first, last, Columns(panels.first_column(first), stop, panels.columns % b.lanes > 0))
 
     def _stage(self, b: Builder, task: Task, block: Block, channels: Columns) -> None:
         """Also lists the block's units, and where the product finds each one's first sample."""
@@ -218,53 +227,30 @@ class Direct(Kernel):
         ]
         return tables, depth, a_step
 
-    def _filter(self, task: Task, block: Block) -> Pointer:
-        return task.buffers[-1] + (
-            block.firsts[0] * self.panels.count * self.panels.size if self.batched else 0
-        )
+    def _own_filter(self, task: Task, rows: Rows, packed: Pointer, panels: Panels) -> Pointer:
+        number = self._unit(task, rows.start)[0] if self.batched else 0
+        return packed + number * (panels.count * panels.size)
 
-    def _multiply(
-        self,
-        b: Builder,
-        task: Task,
-        block: Block,
-        tile: Tile,
-        top: Int,
-        runs: Runs,
-        first: Index,
-        last: Index,
-    ) -> None:
-        panels, packed = self.panels, self._filter(task, block)
+    def _multiply(self, b: Builder, task: Task, tile: Tile, rows: Rows, runs: Runs, chunk: Chunk) -> None:
+        panels, packed = self.panels, self._own_filter(task, rows, task.buffers[-1], self.panels)
         a = task.buffers[self._in_place.buffer] if self._in_place else task.scratch["patch"]
-        with b.loop(first, last) as panel:
-            own = packed + panel * panels.size
-            # The first tiles each fetch a share of the next task's panel, which no cache may hold yet.
-            share = top // self.height * (panels.depth * LINE)
-            later = own
-            if self._in_place:  # and the others the next tile's rows
-                rows = task.scratch["rows"].of(I32) + (top + self.height)
-                later = panel.equals(first).select(a + rows.index(), own)
-            ahead = (share < panels.size * (self._chunks > 1)).select(
-                own + (share + self._chunk * panels.size), later
-            )
+        offsets = task.scratch["rows"].of(I32) + rows.start
+        with b.loop(chunk.start, chunk.stop) as panel:
+            own = ahead = packed + panel * panels.size
+            if self._in_place:  # the next tile's rows
+                ahead = panel.equals(chunk.start).select(a + (offsets + self.height).index(), ahead)
+            if self._chunks > 1:  # the first tiles each fetch a share of the next task's panel
+                share = rows.start // self.height * (panels.depth * LINE)
+                ahead = (share < panels.size).select(own + (share + self._chunk * panels.size), ahead)
             group = panel // panels.each * (self.channels // panels.groups) if panels.groups > 1 else 0
-            sums = task.scratch["sums"] + (panels.first_column(panel) - panels.first_column(first))
+            sums = task.scratch["sums"] + (panels.first_column(panel) - chunk.columns.start)
             for each in by_width(b, tile, panels, panel):
-                each.call(b, a + group, task.scratch["rows"] + top, own, runs, sums, self._pitch, ahead)
+                each.call(b, a + group, offsets, own, runs, sums, self._pitch, ahead)
 
-    def _finish(
-        self,
-        b: Builder,
-        task: Task,
-        range_: tuple[Int, Int],
-        slots: Sequence[Index],
-        columns: Columns,
-        sums: Pointer,
-    ) -> None:
-        with b.loop(*range_) as unit:
-            self._epilogue(
-                b, task, self._unit(task, unit), slots, columns, sums + (unit - range_[0]) * self._pitch
-            )
+    def _finish(self, b: Builder, task: Task, rows: Rows, columns: Columns) -> None:
+        with b.loop(rows.start, rows.stop) as unit:
+            sums = task.scratch["sums"] + (unit - rows.start) * self._pitch
+            self._epilogue(b, task, self._unit(task, unit), rows.slots, columns, sums)
 
     def _unit(self, task: Task, number: Int) -> list[Index]:
         listed = task.scratch["units"].of(I32) + number * len(self.axes)
@@ -305,56 +291,3 @@ def by_width(b: Builder, tile: Tile, panels: Panels, panel: Int) -> Iterator[Til
         yield tile
     with b.when(is_last):
         yield replace(tile, vectors=panels.last_vectors)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention(Direct):
-    """Two batched products, with a formula such as a softmax between them. Its rows never leave the cache.
-
-    Its last inputs are the packed values and the packed keys.
-    """
-
-    between: Formula
-    values: Panels
-
-    @cached_property
-    def _chunk(self) -> int:
-        return self.panels.count
-
-    def planned(self) -> tuple[Self, float]:
-        planned, cycles = super().planned()
-        return replace(planned, height=min(planned.height, self.values.heights[0])), cycles
-
-    @property
-    def regions(self) -> dict[str, int]:
-        mixed = self.height * round_up(self.values.columns, self.values.width)
-        return super().regions | {"kept": self.between.scratch(self.isa.lanes), "mixed": mixed}
-
-    def _finish(
-        self,
-        b: Builder,
-        task: Task,
-        range_: tuple[Int, Int],
-        slots: Sequence[Index],
-        columns: Columns,
-        sums: Pointer,
-    ) -> None:
-        values, shape = self.values, [axis.outputs for axis in self.axes]
-        with b.loop(*range_) as unit:
-            scores = sums + (unit - range_[0]) * self._pitch
-            Row(b, task.buffers, shape, self._unit(task, unit), scores, task.scratch["kept"]).run(
-                self.between, columns, lambda _, column, count, value: (scores + column).store(value)
-            )
-        packed = task.buffers[-2] + self._unit(task, range_[0])[0] * values.count * values.size
-        rows, runs = b.table(np.arange(self.height) * self._pitch), Runs(b.table([0, 0]), 1, values.depth)
-        tile, pitch = (
-            Tile(self.isa, self.height, values.vectors, 1, values.width),
-            values.count * values.width,
-        )
-        with b.loop(0, values.count) as panel:
-            mixed = task.scratch["mixed"] + panel * values.width
-            for each in by_width(b, tile, values, panel):
-                each.call(b, sums, rows, packed + panel * values.size, runs, mixed, pitch)
-        with b.loop(*range_) as unit:
-            mixed = task.scratch["mixed"] + (unit - range_[0]) * pitch
-            self._epilogue(b, task, self._unit(task, unit), slots, Columns(0, values.columns), mixed)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from tapwise_lowering.codegen import transforms
 from tapwise_lowering.codegen.direct import ONE_TAP, Direct, Taps
 from tapwise_lowering.codegen.formula import Formula
-from tapwise_lowering.codegen.gradient import Gradient, WinogradGradient
+from tapwise_lowering.codegen.gradient import Gradient
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.codegen.kernel import MAX_ELEMENTS, MAX_SCRATCH
 from tapwise_lowering.codegen.patch import Axis
 from tapwise_lowering.codegen.tile import Panels
 from tapwise_lowering.codegen.winograd import Winograd
+from tapwise_lowering.codegen.winograd_gradient import WinogradGradient
 from tapwise_lowering.kernels.convolution.layer import Layer, Role
 
 DIRECT, DEPTHWISE, WINOGRAD = "direct", "depthwise", "winograd 4"

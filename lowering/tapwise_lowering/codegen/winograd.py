@@ -85,7 +85,7 @@ class Winograd(Direct):
             self._stage(b, task, block, Columns(0, self.channels))
             self._transform_inputs(b, task, block)
         count = math.prod(block.counts)
-        with b.loop(*self._own_panels(b, task)[:2]) as panel:
+        with b.loop(*self._own_chunk(b, task)[:2]) as panel:
             packed = task.buffers[-1] + panel * panels.size
             self._multiply_at_points(b, task, count, panel, packed)
             columns = Columns(0, panels.columns)

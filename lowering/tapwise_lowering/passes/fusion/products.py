@@ -4,7 +4,8 @@ import math
 from dataclasses import fields, replace
 from typing import NamedTuple
 
-from tapwise_lowering.codegen.direct import Attention, Direct
+from tapwise_lowering.codegen.attention import Attention
+from tapwise_lowering.codegen.direct import Direct
 from tapwise_lowering.codegen.formula import Source
 from tapwise_lowering.codegen.gradient import Gradient
 from tapwise_lowering.codegen.indexing import NotIndexableError
