@@ -91,6 +91,8 @@ def main() -> None:
                 continue
             chosen = [batch for batch in batches if batch in (options.batch or batches)]
             for mode, batch in itertools.product(options.mode or CONTENDERS, chosen):
+                if (model, mode, batch) == ("DeepLabV3", "training", 1):
+                    continue  # its pooled branch has a batch norm, which no contender can train on one row
                 with ExitStack() as stack:
                     names = [name for name in CONTENDERS[mode] if name not in options.without]
                     processes = {name: stack.enter_context(new_process()) for name in names}
