@@ -104,7 +104,7 @@ def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster,
         file.write_bytes(file.read_bytes()[:100])
     server, api = cluster.serve(*arguments)
     assert_matches(api.infer("scaler", x), in_torch(tuned, x))
-    assert "changed or cut short" in api.jobs()[0]["result"]["executables"][0]["recompiled_because"]
+    assert "missing or damaged" in api.jobs()[0]["result"]["executables"][0]["recompiled_because"]
     assert "is compiled again" in server.log.read_text()
     family = psutil.Process(server.pid).children(recursive=True)
     server.kill()
