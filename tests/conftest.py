@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,6 +40,7 @@ def export_once(tmp_path_factory):
     """`tapwise.export` to a path of that name, by whichever of the run's processes asks first."""
     root = tmp_path_factory.getbasetemp()
     root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "shared"
+    root = Path(os.environ.get("TAPWISE_TEST_BUNDLES") or root)  # a folder that keeps them between runs
 
     def export(name, model, *args, **options):
         (path := root / name).parent.mkdir(parents=True, exist_ok=True)
