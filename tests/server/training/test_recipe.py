@@ -7,7 +7,17 @@ import pytest
 
 from tapwise_export.format.validation import validate
 from tapwise_lowering.errors import InputError
-from tapwise_server.training.recipe import Augment, Loss, Optimizer, Recipe, Schedule
+from tapwise_server.training.recipe import (
+    Augment,
+    EarlyStop,
+    Ema,
+    Group,
+    Head,
+    Loss,
+    Optimizer,
+    Recipe,
+    Schedule,
+)
 
 LEAST = {"model": "m", "dataset": "d", "steps": 1}
 SHORT_FORMS = [
@@ -27,6 +37,17 @@ SHORT_FORMS = [
     ({"augment": {"flip": True, "crop": 8}}, {"augment": Augment((8,), ("horizontal",))}),
     ({"augment": {"flip": "Vertical", "crop": [8, "4"]}}, {"augment": Augment((8, 4), ("vertical",))}),
     ({"augment": {"flip": False, "crop": None}, "batch_size": None, "loss": None}, {}),
+    ({"early_stop": 3}, {"early_stop": EarlyStop(3), "keep": "best"}),
+    ({"early_stop": {}, "keep": None}, {"early_stop": EarlyStop(), "keep": "best"}),
+    ({"early_stop": True, "keep": "last"}, {"early_stop": EarlyStop()}),
+    ({"early_stop": False, "ema": False, "head": None}, {}),
+    ({"ema": "9e-1", "publish": "If better"}, {"ema": Ema(0.9), "publish": "if_better"}),
+    ({"head": {"classes": ["007", 7, "Road"]}}, {"head": Head(("007", "7", "Road"))}),
+    ({"head": ["a"]}, {"head": Head(("a",))}),
+    (
+        {"optimizer": {"groups": {"match": "encoder", "lr": "1e-4"}}},
+        {"optimizer": Optimizer(groups=(Group(("encoder",), 1e-4),))},
+    ),
     ({"validation": " .25"}, {"validation": 0.25}),
     ({"validation": "025"}, {"validation": "025"}),
 ]
@@ -44,6 +65,16 @@ REFUSALS = [
     ({"optimizer": {"name": "sgd", "eps": 1}}, "optimizer.eps: sgd has no such setting"),
     ({"optimizer": {"name": "sgd", "nesterov": True}}, "optimizer.nesterov needs a momentum above 0"),
     ({"optimizer": {"betas": [0.9, 1]}}, "optimizer.betas.1: should be less than 1, got 1"),
+    ({"optimizer": {"groups": [{"lr": 1}]}}, "optimizer.groups.0.match is missing"),
+    ({"schedule": {"name": "cosine", "power": 2}}, "schedule.power: cosine has no such setting"),
+    ({"loss": {"name": "dice", "gamma": 1}}, "loss.gamma: dice has no such setting"),
+    ({"early_stop": {"patience": 0}}, "early_stop.patience: should be greater than or equal to 1"),
+    ({"ema": 1}, "ema.decay: should be less than 1"),
+    ({"head": {"classes": []}}, "at least 1 item"),
+    ({"head": {"classes": ["a", "b", "a"]}}, "head.classes: 'a' is given 2 times"),
+    ({"head": {"classes": ["a", " "]}}, "head.classes: a name is empty"),
+    ({"head": 3}, "head.classes: should be a valid list, got 3"),
+    ({"hosts": 0}, "hosts: should be greater than or equal to 1"),
     ({"validation": 1.5}, "validation: a share lies between 0 and 1, got 1.5"),
 ]
 
