@@ -54,9 +54,19 @@ class ModelCache:
     def ready(self, version: Version) -> ServedModel | None:
         return self._ready.get(str(version))
 
+    def loading(self, version: Version) -> Pending | None:
+        """Its load, which may have ended or failed."""
+        return self._loads.get(str(version))
+
     def is_loading(self, version: Version) -> bool:
-        load = self._loads.get(str(version))
+        load = self.loading(version)
         return load is not None and not load.done()
+
+    def standing_in(self, model: str, alias: str | None) -> int | None:
+        """The version that last answered for a name, and goes on while the name's new version loads."""
+        names = [(model, None)] if alias is None else [(f"{model}@{alias}", None), (model, alias)]
+        found = [each for name in names if (each := self._ready.get(self._answering.get(name, "")))]
+        return max(found, key=lambda each: each.used_at).version.version if found else None
 
     def answering(self, name: tuple[str, str | None], version: Version) -> ServedModel | None:
         """The version, if it is ready. From then on it answers for this name."""
