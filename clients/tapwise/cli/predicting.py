@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tapwise.cli import jobs, options, training
+from tapwise.cli import datasets, jobs, options
 from tapwise.http.routes import model_route
 from tapwise_lowering.errors import InputError
 
@@ -45,7 +45,7 @@ def predict(
     if "formats" not in remote.call("GET", model_route(model))["parameters"]:  # before a long upload
         raise InputError(NO_PROCESSING)
     if source:
-        dataset = training.upload_from(remote, source, output)["id"]
+        dataset = datasets.upload_from(remote, source, output)["id"]
     fields = {"dataset": dataset, "prefix": prefix, "format": kind, "device": device}
     job = Job.submit(
         remote, {"kind": "predict", "model": model, "overlay": overlay, "colormap": colormap, **fields}

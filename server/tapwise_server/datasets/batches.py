@@ -85,8 +85,13 @@ def batch_order(rows: NDArray[np.int64], options: BatchOptions, steps: range) ->
 
 
 def for_training(
-    part: Part, read: Reader, options: BatchOptions, steps: range
+    part: Part,
+    read: Reader,
+    options: BatchOptions,
+    steps: range,
+    own_rows: Callable[[int], slice] = slice,
 ) -> Iterator[tuple[BatchInfo, Arrays]]:
+    """`own_rows` gives this host's rows of a batch of that size. `BatchInfo` is of the whole batch."""
     like, windows = part.row, part.windows
 
     def row(number: int, epoch: int) -> Arrays:
@@ -95,9 +100,8 @@ def for_training(
         return windows.random(read(number), np.random.default_rng([_AUGMENT, epoch, number, options.seed]))
 
     def batch(info: BatchInfo) -> tuple[BatchInfo, Arrays]:
-        return info, _stacked(
-            (row(number, info.epoch) for number in info.rows.tolist()), len(info.rows), like
-        )
+        own = info.rows[own_rows(len(info.rows))].tolist()
+        return info, _stacked((row(number, info.epoch) for number in own), len(own), like)
 
     return _prefetched(batch, batch_order(part.rows, options, steps))
 
