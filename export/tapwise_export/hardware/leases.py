@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,32 @@ class _Held(NamedTuple):
     is_lasting: bool
 
 
+@dataclass(frozen=True)
+class Holder:
+    name: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One card's memory, and who holds it."""
+
+    id: str
+    target: str
+    memory_bytes: int
+    holders: list[Holder]
+
+
+def usage(cards: Sequence[Accelerator]) -> list[Usage]:
+    if not cards:
+        return []
+    with _ledger(_folder()) as living:
+        return [
+            Usage(id, target.name, memory, [Holder(h.owner, h.size) for h in living if id in h.cards])
+            for target, id, memory in cards
+        ]
+
+
 def overhead(card: Accelerator) -> int:
     return _OVERHEAD.get(card.target.platform, 0)
 
@@ -70,10 +97,7 @@ def overhead(card: Accelerator) -> int:
 @contextmanager
 def leased(cards: Sequence[Accelerator], demand: Demand) -> Iterator[Lease]:
     """Hold memory on the freest of `cards` for the block, on all that are wanted or on none."""
-    folder = Path(os.environ.get("TAPWISE_LOCK_DIR") or Path(tempfile.gettempdir()) / "tapwise-devices")
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o777)  # every user of the machine shares its devices
+    folder = _folder()
     with ExitStack() as held:
         with _ledger(folder) as others:
             lease = _granted(cards, demand, others)
@@ -100,6 +124,14 @@ def waited_for(cards: Sequence[Accelerator], demand: Demand, tell: Callable[[str
                     tell(told := str(busy))
                 time.sleep(RETRY_SECONDS)
         yield lease
+
+
+def _folder() -> Path:
+    folder = Path(os.environ.get("TAPWISE_LOCK_DIR") or Path(tempfile.gettempdir()) / "tapwise-devices")
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)  # every user of the machine shares its devices
+    return folder
 
 
 @contextmanager

@@ -30,6 +30,13 @@ Color = tuple[int, ...]
 Legend = list[tuple[Color, str]]
 
 
+class Share(NamedTuple):
+    code: int
+    name: str
+    share: float
+    """Of the pixels that have a class."""
+
+
 class Layer(NamedTuple):
     codes: NDArray[np.uint8]
     colors: NDArray[np.uint8]
@@ -37,6 +44,10 @@ class Layer(NamedTuple):
     clear: Sequence[int]
     """The codes through which the photo shows unchanged."""
     legend: Legend
+    shares: Sequence[Share] = ()
+    """Of each class that occurs, the largest first."""
+    span: tuple[float, float] | None = None
+    """The numbers that the first and the last colour stand for."""
 
 
 def of_classes(ids: NDArray[Any], names: Sequence[str] | None) -> Layer:
@@ -45,11 +56,15 @@ def of_classes(ids: NDArray[Any], names: Sequence[str] | None) -> Layer:
     counts: Any = sum(np.bincount(rows.ravel(), minlength=outside + 1) for rows in np.array_split(ids, 64))
     has_background = not names or names[0].lower() in _BACKGROUNDS
     codes = np.append(_code(np.arange(outside)), 255).astype(np.uint8)
-    found = [
-        n for n in np.argsort(-counts[:-1], kind="stable").tolist() if counts[n] and (n or not has_background)
+    counted = int(counts[:-1].sum())
+    shares = [
+        Share(int(codes[n]), names[n] if names and n < len(names) else str(n), int(counts[n]) / counted)
+        for n in np.argsort(-counts[:-1], kind="stable").tolist()
+        if counts[n]
     ]
-    legend = [(_color(n), names[n] if names and n < len(names) else str(n)) for n in found]
-    return Layer(ids if ids.dtype == np.uint8 else codes[ids], PALETTE, [255, *[0] * has_background], legend)
+    clear = [255, *[0] * has_background]
+    legend = [(color(each.code), each.name) for each in shares if each.code not in clear]
+    return Layer(ids if ids.dtype == np.uint8 else codes[ids], PALETTE, clear, legend, shares)
 
 
 def of_numbers(values: NDArray[Any]) -> Layer:
@@ -59,7 +74,7 @@ def of_numbers(values: NDArray[Any]) -> Layer:
     codes = np.nan_to_num(np.rint(scaled, out=scaled), copy=False, nan=255).astype(np.uint8)
     marks = [(254 * step // 4, lowest + (highest - lowest) * step / 4) for step in range(4, -1, -1)]
     legend: Legend = [(tuple(_SCALE[code].tolist()), f"{value:.4g}") for code, value in marks]
-    return Layer(codes, np.vstack([_SCALE, PALETTE[:1]]), [255], legend)
+    return Layer(codes, np.vstack([_SCALE, PALETTE[:1]]), [255], legend, span=(lowest, highest))
 
 
 def with_layer(picture: Picture | None, layer: Layer) -> NDArray[np.uint8]:
@@ -68,28 +83,28 @@ def with_layer(picture: Picture | None, layer: Layer) -> NDArray[np.uint8]:
     codes.putpalette(layer.colors.tobytes())
     image = codes.convert("RGB")
     return _with_legend(
-        image if picture is None else Image.composite(image, _photo(picture), opacity), layer.legend
+        image if picture is None else Image.composite(image, photo(picture), opacity), layer.legend
     )
 
 
 def with_boxes(picture: Picture, boxes: Sequence[dict[str, Any]]) -> NDArray[np.uint8]:
-    image = _photo(picture)
+    image = photo(picture)
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(size := _text_size(image))
     for each in reversed(boxes):  # the best on top
-        (left, right), (top, bottom), color = (
+        (left, right), (top, bottom), ink = (
             sorted(each["box"][::2]),
             sorted(each["box"][1::2]),
-            _color(each["index"] + 1),
+            color(each["index"] + 1),
         )
-        pen.rectangle((left, top, right, bottom), outline=color, width=max(2, size // 6))
+        pen.rectangle((left, top, right, bottom), outline=ink, width=max(2, size // 6))
         corner, text = (
             (max(left, 0) + 2, max(top - size - 2, 0)),
             f"{_short(each['label'])} {each['score']:.2f}",
         )
-        pen.rectangle(pen.textbbox(corner, text, font, stroke_width=2), color)
-        pen.text(corner, text, "black" if sum(color) > 400 else "white", font)
+        pen.rectangle(pen.textbbox(corner, text, font, stroke_width=2), ink)
+        pen.text(corner, text, "black" if sum(ink) > 400 else "white", font)
     return _with_legend(
-        image, list(dict.fromkeys((_color(each["index"] + 1), each["label"]) for each in boxes))
+        image, list(dict.fromkeys((color(each["index"] + 1), each["label"]) for each in boxes))
     )
 
 
@@ -97,9 +112,7 @@ def with_labels(picture: Picture, labels: Sequence[dict[str, Any]]) -> NDArray[n
     texts = [
         _short(each["label"]) + ("" if each["score"] is None else f" {each['score']:.2f}") for each in labels
     ]
-    return _with_legend(
-        _photo(picture), [(_color(place), text) for place, text in enumerate(texts, 1)], False
-    )
+    return _with_legend(photo(picture), [(color(place), text) for place, text in enumerate(texts, 1)], False)
 
 
 def _code(index: Any) -> Any:
@@ -107,7 +120,7 @@ def _code(index: Any) -> Any:
     return np.where(index < 255, index, 1 + index % 254)
 
 
-def _color(index: int) -> Color:
+def color(index: int) -> Color:
     return tuple(PALETTE[_code(index)].tolist())
 
 
@@ -120,7 +133,7 @@ def _text_size(image: Image.Image) -> int:
     return max(10, min(image.size) // 40)
 
 
-def _photo(picture: Picture) -> Image.Image:
+def photo(picture: Picture) -> Image.Image:
     """In 8-bit RGB. Values with no white of their own, as CT's, span their lowest to their highest."""
     values = picture.values[..., :3] if picture.values.shape[-1] >= 3 else picture.values[..., :1]
     if picture.white != 255 or values.dtype != np.uint8:
@@ -136,15 +149,15 @@ def _with_legend(image: Image.Image, legend: Legend, shortens: bool = True) -> N
     pen, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(size := _text_size(image))
     line, gap = size * 3 // 2, size // 2
     room = (image.height // 2 - gap) // line
-    legend = [(color, _short(name) if shortens else name) for color, name in legend]
+    legend = [(ink, _short(name) if shortens else name) for ink, name in legend]
     if len(legend) > room > 1:
         legend = [*legend[: room - 1], ((0, 0, 0, 0), f"and {len(legend) - room + 1} more")]
     if legend and len(legend) <= room:
         width = size + 3 * gap + max(pen.textlength(name, font) for _, name in legend)
         start = image.height - len(legend) * line - gap
         pen.rectangle((0, start, width, image.height), (255, 255, 255, 215))
-        for number, (color, name) in enumerate(legend):
+        for number, (ink, name) in enumerate(legend):
             top = start + gap + number * line
-            pen.rectangle((gap, top, gap + size, top + size), color)
+            pen.rectangle((gap, top, gap + size, top + size), ink)
             pen.text((size + 2 * gap, top), name, "black", font)
     return np.asarray(image)

@@ -25,7 +25,7 @@ _RULES = [
         ("GET", r"/api/v1/models/[^/]+/versions/[^/]+/(weights|bundle)", "train"),
         ("GET", r"/v2(/.*)?|/metrics|/api/v1/models(/.*)?", ANY_TOKEN),
         ("POST", r"/v2/repository/index", ANY_TOKEN),
-        (None, r"/api/v1/(datasets|jobs|workers)(/.*)?", "train"),
+        (None, r"/api/v1/(datasets|devices|jobs|workers)(/.*)?", "train"),
     )
 ]
 

@@ -1,6 +1,6 @@
 """A job's row and its events, which change together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -40,6 +40,12 @@ class Job:
     """Where the job's own code knew its error for one."""
     traceparent: Internal[str | None]
     """Of the span that queued it."""
+    worker_gone: Annotated[bool, Field(description="It counts as running, but its worker has died.")] = field(
+        default=False, kw_only=True
+    )
+    checkpoint_step: Annotated[
+        int | None, Field(description="The step from which an unfinished training job would resume.")
+    ] = field(default=None, kw_only=True)
 
 
 class Attempt(NamedTuple):

@@ -1,0 +1,60 @@
+"""What a job's row cannot say: what it waits for, that its worker is gone, and where it would resume."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from tapwise_server.jobs import routing
+from tapwise_server.jobs.records import ACTIVE, Job
+from tapwise_server.jobs.worker_registry import WorkerRegistry
+from tapwise_server.store.database import Database
+from tapwise_server.store.tables import checkpoints, jobs
+
+_JOBS_NAMED = 3
+
+
+def explained(database: Database, found: Sequence[Job]) -> list[Job]:
+    steps = _checkpoint_steps(database, found)
+    found = [replace(job, checkpoint_step=steps.get(job.id)) for job in found]
+    if not (queues := {job.queue for job in found if job.state in ACTIVE}):
+        return found
+    living = WorkerRegistry(database).living()
+    active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state, jobs.c.worker)
+    others = database.rows(active.where(jobs.c.state.in_(ACTIVE), jobs.c.queue.in_(queues)))
+    return [_with_reason(job, living, others) if job.state in ACTIVE else job for job in found]
+
+
+def _with_reason(job: Job, living: Sequence[dict[str, Any]], active: Sequence[sa.Row[Any]]) -> Job:
+    serving = {worker["id"]: worker for worker in living if job.queue in worker["queues"]}
+    if job.state == "running":
+        if any(worker["id"] == job.worker for worker in living):
+            return job
+        outlook = "another worker is about to take it over." if serving else routing.unserved(job.queue)
+        return replace(job, worker_gone=True, waiting=f"its worker {job.worker} is gone, and {outlook}")
+    if not serving:
+        return replace(job, waiting=routing.unserved(job.queue))
+    same = [other for other in active if other.queue == job.queue]
+    running = [other.id for other in same if other.state == "running" and other.worker in serving]
+    if job.waiting or len(running) < sum(_places(job.queue, worker) for worker in serving.values()):
+        return job  # its worker has given a reason, or is about to start it
+    ahead = sum(other.state == "queued" and other.number < job.number for other in same)
+    named = " or ".join(running[:_JOBS_NAMED]) + " or another" * (len(running) > _JOBS_NAMED)
+    behind = f", behind {ahead} other queued job{'s' * (ahead > 1)}" if ahead else ""
+    return replace(job, waiting=f"it waits for job {named} to end{behind}")
+
+
+def _places(queue: str, worker: dict[str, Any]) -> int:
+    """A worker trains and predicts on each of its cards at once, and runs one job of any other queue."""
+    device = routing.device_of(queue)
+    if device is None or queue not in (routing.for_training(device), routing.for_prediction(device)):
+        return 1
+    return sum(name.partition(":")[0] == device.platform for name in worker["devices"]) or 1
+
+
+def _checkpoint_steps(database: Database, found: Sequence[Job]) -> dict[str, int]:
+    if not (ids := [job.id for job in found if job.kind == "train" and job.state != "succeeded"]):
+        return {}
+    last = checkpoints.select().where(checkpoints.c.job.in_(ids), checkpoints.c.role == "last")
+    return dict.fromkeys(ids, 0) | {row.job: row.notes["step"] for row in database.rows(last)}
