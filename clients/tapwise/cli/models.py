@@ -10,11 +10,11 @@ import typer
 from tapwise.cli import options, tables
 from tapwise.cli.options import AsJson, Token, Url
 from tapwise.cli.stages import transfer
-from tapwise.http.routes import route, split, version_route
+from tapwise.http.routes import pinned_route, route, split, version_route
 from tapwise_lowering.errors import InputError
 
 app = typer.Typer(
-    help="List, alias, download and delete a server's models.\n\nExample: tapwise models show unet"
+    help="List, promote, alias, download and delete a server's models.\n\nExample: tapwise models show unet"
 )
 Reference = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="VERSION is a number or an alias.")]
 
@@ -85,10 +85,16 @@ def list_models(context: typer.Context, url: Url = None, token: Token = None, js
     """Every model. This is the default."""
     found = list(options.connect(context).items(route("models")))
     rows = (
-        (m["name"], " ".join(map(str, m["versions"])), " ".join(f"{a}={v}" for a, v in m["aliases"].items()))
+        (
+            m["name"],
+            " ".join(map(str, m["versions"])),
+            " ".join(f"{alias}={number}" for alias, number in m["aliases"].items()),
+            m["latest"],
+            " ".join(map(str, m["candidates"])),
+        )
         for m in found
     )
-    header = ("NAME", "VERSIONS", "ALIASES")
+    header = ("NAME", "VERSIONS", "ALIASES", "LATEST", "CANDIDATES")
     options.say(context, found, tables.table(header, rows, "No models. Add one with `tapwise push`."))
 
 
@@ -96,12 +102,32 @@ def list_models(context: typer.Context, url: Url = None, token: Token = None, js
 def show(
     context: typer.Context, model: Reference, url: Url = None, token: Token = None, json: AsJson = False
 ) -> None:
-    """A model's versions, or one of them."""
+    """A model's versions, or one of them, with their scores."""
     remote = options.connect(context)
     if "@" in model:
         _show(context, [remote.call("GET", version_route(model))])
     else:
         _show(context, list(remote.items(route("models", model, "versions"))))
+
+
+@app.command()
+def promote(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="NAME@VERSION", help="VERSION is a number or an alias.")],
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
+) -> None:
+    """Make a model's bare name mean this version: a candidate, or an earlier one to roll back to.
+
+    Example: tapwise models promote unet@3
+    """
+    remote = options.connect(context)
+    version = remote.call("POST", pinned_route(model, "promote"))
+    name = version["name"]
+    before = remote.call("GET", route("models", name))["previous"].get("latest")
+    undo = f" Before, it meant {name}@{before}." if before else ""
+    options.say(context, version, f"{name} now means {name}@{version['version']}.{undo}")
 
 
 @app.command()
@@ -167,9 +193,10 @@ def delete(
     done = options.connect(context).call(
         "DELETE", route("models", model) if everything else version_route(model)
     )
-    options.say(
-        context, done, "Deleted " + ", ".join(f"{done['name']}@{number}" for number in done["deleted"])
-    )
+    name = done["name"]
+    deleted = ", ".join(f"{name}@{number}" for number in done["deleted"])
+    meaning = f"\n{name} means {name}@{done['latest']}." if done["latest"] else ""
+    options.say(context, done, f"Deleted {deleted}{meaning}")
 
 
 @app.command()
@@ -190,8 +217,26 @@ def _show(context: typer.Context, versions: Sequence[Mapping[str, Any]]) -> None
             tables.moment(v["created_at"]),
             v["parent"],
             v["job"],
+            "latest" if v["latest"] else "candidate" if v["candidate"] else "",
         )
         for v in versions
     )
-    header = ("VERSION", "ALIASES", "SIZE", "CREATED", "PARENT", "JOB")
-    options.say(context, versions, tables.table(header, rows, "No versions."))
+    header = ("VERSION", "ALIASES", "SIZE", "CREATED", "PARENT", "JOB", "STATUS")
+    parts = (tables.table(header, rows, "No versions."), _scores(versions))
+    options.say(context, versions, "\n\n".join(filter(None, parts)))
+
+
+def _scores(versions: Sequence[Mapping[str, Any]]) -> str:
+    rows = (
+        (
+            f"{version['name']}@{version['version']}",
+            score["dataset"][:12],
+            score["split"],
+            score["kind"],
+            score["samples"],
+            "  ".join(f"{name} {value:.4f}" for name, value in score["metrics"].items() if value is not None),
+        )
+        for version in versions
+        for score in version["scores"]
+    )
+    return tables.table(("VERSION", "DATASET", "SPLIT", "FROM", "SAMPLES", "SCORES"), rows)

@@ -3,14 +3,14 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tapwise.http import arrays, transfers, wire
 from tapwise.http.jobs import Job
 from tapwise.http.remote import RETRIES, TIMEOUT_SECONDS, Remote
-from tapwise.http.routes import model_route, route, split, version_route
+from tapwise.http.routes import model_route, pinned_route, route, split, version_route
 from tapwise_export.format import storage
 from tapwise_export.media import cases, folders, formats
 from tapwise_lowering.errors import InputError
@@ -38,10 +38,14 @@ class Version:
     digest: str
     size_bytes: int
     created_at: float
+    latest: bool = False
+    """Whether the model's bare name means this version."""
+    candidate: bool = False
+    scores: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**{field.name: data[field.name] for field in fields(cls)})
+        return cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
@@ -164,10 +168,16 @@ class Client:
         path = route("models", name, "aliases", alias)
         return Version.from_json(self._remote.call("PUT", path, json={"version": version}))
 
+    def promote(self, version: Model) -> Version:
+        """Make the model's bare name mean this version: a candidate, or an earlier one to roll back to."""
+        return Version.from_json(self._remote.call("POST", pinned_route(str(version), "promote")))
+
+    def scores(self, model: Model) -> list[dict[str, Any]]:
+        """A version's scores, oldest first, with each class's and the files that scored worst."""
+        return list(self._remote.items(version_route(str(model), "scores")))
+
     def delete(self, version: Model) -> None:
-        if "@" not in str(version):
-            raise InputError(f"expected NAME@VERSION, got {version!r}")
-        self._remote.call("DELETE", version_route(str(version)))
+        self._remote.call("DELETE", pinned_route(str(version)))
 
     def download(self, model: Model, path: PathLike, *, force: bool = False) -> Version:
         """Save a version as a bundle's folder."""
@@ -199,6 +209,10 @@ class Client:
     def train(self, model: Model, dataset: str, **recipe: Any) -> Job:
         """`dataset` is an id, and `recipe` has the other fields of a training job."""
         return self.submit({"kind": "train", "model": str(model), "dataset": dataset, **recipe})
+
+    def evaluate(self, model: Model, dataset: str, **options: Any) -> Job:
+        """Score a version on a dataset's labels. The job's result has the `metrics`."""
+        return self.submit({"kind": "evaluate", "model": str(model), "dataset": dataset, **options})
 
     def predict_dataset(self, model: Model, dataset: str | None = None, **options: Any) -> Job:
         """Run a model over a dataset's files, or with `prefix=` over a folder of the store.

@@ -27,7 +27,14 @@ def version_route(reference: str, *more: str) -> str:
     return route("models", name, "versions", version, *more)
 
 
+def pinned_route(reference: str, *more: str) -> str:
+    """For a change to one version, where a bare name would be a slip."""
+    if "@" not in reference:
+        raise InputError(f"expected NAME@VERSION, got {reference!r}")
+    return version_route(reference, *more)
+
+
 def model_route(reference: str, *more: str) -> str:
-    """In the inference protocol, where a bare name may mean a version other than the latest."""
+    """In the inference protocol."""
     name, at, version = reference.partition("@")
     return "/v2/" + _segments("models", name, *(("versions", version) if at else ()), *more)

@@ -52,11 +52,13 @@ class Bundles:
         job: str | None = None,
         fence: sa.Executable | None = None,
         reuse: bool = False,
+        candidate: bool = False,
         alongside: Callable[[sa.Connection, Version, Manifest], object] = lambda *_: None,
     ) -> Version:
         """Check a scratch folder as a bundle, and make it a version.
 
         A `job` publishes only if its query `fence` finds a row.
+        The model's bare name does not mean a `candidate` until that is promoted.
         `alongside` runs in the transaction that makes a new version, so it must not call the store.
         """
         check_name(name)
@@ -81,7 +83,7 @@ class Bundles:
         }
         sources = {stored_name(digest): folder / path for path, digest in digests.items()}
         with self._store.files.adding(sources) as (connection, keep):
-            version, is_new = self._store.registry.add(connection, fields, keep, reuse)
+            version, is_new = self._store.registry.add(connection, fields, keep, reuse, candidate)
             if is_new:
                 if fence is not None:
                     connection.execute(fence).one()

@@ -20,11 +20,11 @@ class Registry:
         self._database = database
 
     def get(self, reference: str, version: str | int | None = None) -> Version:
-        """By number or alias, and otherwise the latest."""
+        """By number or alias. A bare name means the latest: the version last published or promoted."""
         name, wanted = split(reference, version)
         query = versions.select().where(versions.c.model == name if is_name(name) else sa.false())
         if wanted in (None, LATEST):
-            chosen = query.order_by(versions.c.version.desc()).limit(1)
+            chosen = _promoted(query).limit(1)
         elif wanted and wanted.isascii() and wanted.isdigit() and len(wanted) < 10:
             chosen = query.where(versions.c.version == int(wanted))
         else:
@@ -39,31 +39,23 @@ class Registry:
         known = ", ".join([*map(str, self.numbers(name)[-_NAMES_IN_AN_ERROR:]), *self.aliases(name)])
         raise NotFoundError(f"model {name!r} has no version {wanted!r}; it has {known}")
 
-    def meant(self, reference: str, version: str | int | None = None) -> Version:
-        """As `get`, but a bare name means a served folder's version until a newer one is made."""
-        found = self.get(reference, version)
-        if (reference, version) == (found.model, None):
-            chosen = (folders.c.model == found.model) & (folders.c.latest == found.version)
-            same = (folders.c.model == versions.c.model) & (folders.c.version == versions.c.version)
-            if row := self._database.row(versions.select().join(folders, same).where(chosen)):
-                return Version(**row._asdict())
-        return found
+    meant = get
 
     def folder(self, name: str) -> sa.Row[Any] | None:
         """What the folder of this name held when a server last started with it."""
         return self._database.row(folders.select().where(folders.c.model == name))
 
     def note_folder(self, version: Version, shapes: list[dict[str, int]]) -> None:
-        """If the folder's content has changed, the bare name means this version from now on."""
-        row: dict[str, Any] = {"model": version.model, "digest": version.digest, "shapes": shapes}
+        """If the folder's content has changed since the last start, its version becomes the latest."""
         before = self.folder(version.model)
-        if before and before.digest == version.digest:
-            row |= {"version": before.version, "latest": before.latest}
-        else:
-            row |= {"version": version.version, "latest": self.get(version.model).version}
+        has_changed = not before or before.digest != version.digest
         with self._database.writing() as connection:
-            self._database.upsert(connection, folders, **row)
-        if not before or before.digest != version.digest:
+            if has_changed:
+                _promote(connection, version)
+            self._database.upsert(
+                connection, folders, model=version.model, digest=version.digest, shapes=shapes
+            )
+        if has_changed:
             settle(self._database)
 
     def of_graph(self, graph: str) -> list[Version]:
@@ -91,8 +83,28 @@ class Registry:
         query = aliases.select().where(aliases.c.model == name).order_by(aliases.c.alias)
         return {row.alias: row.version for row in self._database.rows(query)}
 
+    def latest(self, name: str) -> int | None:
+        row = self._database.row(_promoted(sa.select(versions.c.version).filter_by(model=name)).limit(1))
+        return row.version if row else None
+
+    def candidates(self, name: str) -> list[int]:
+        query = sa.select(versions.c.version).filter_by(model=name, promotion=None)
+        return [number for (number,) in self._database.rows(query.order_by(versions.c.version))]
+
+    def previous(self, name: str) -> dict[str, int]:
+        """What each alias, and `latest`, meant before it was last moved, if that version is still there."""
+        query = aliases.select().where(aliases.c.model == name, aliases.c.previous.is_not(None))
+        found = {row.alias: row.previous for row in self._database.rows(query)}
+        second = _promoted(sa.select(versions.c.version).filter_by(model=name)).offset(1).limit(1)
+        return found | ({LATEST: row.version} if (row := self._database.row(second)) else {})
+
     def add(
-        self, connection: sa.Connection, fields: Mapping[str, Any], keep: files.Keep, reuse: bool
+        self,
+        connection: sa.Connection,
+        fields: Mapping[str, Any],
+        keep: files.Keep,
+        reuse: bool,
+        candidate: bool,
     ) -> tuple[Version, bool]:
         """The next version, or with `reuse` one of the same content, and whether it is new."""
         name = fields["model"]
@@ -106,20 +118,35 @@ class Registry:
         for query in earlier:
             if row := connection.execute(query).first():
                 return Version(**row._asdict()), False
+        last = _last_promotion(connection, name)
+        if candidate and not last:
+            raise ConflictError(f"model {name!r} has no version yet, and its first cannot be a candidate")
         connection.execute(models.update().where(models.c.name == name).values(last_version=number))
-        insert = versions.insert().values(**fields, version=number, created_at=self._database.now)
+        insert = versions.insert().values(
+            **fields, version=number, created_at=self._database.now, promotion=None if candidate else last + 1
+        )
         version = Version(**connection.execute(insert.returning(versions)).one()._asdict())
         keep(connection, _owner(name, number))
         return version, True
+
+    def promote(self, version: Version) -> Version:
+        """Make it the latest, whether it is a candidate or an earlier version."""
+        with self._database.writing() as connection:
+            promoted = _promote(connection, version)
+        settle(self._database)
+        return promoted
 
     def set_alias(self, version: Version, alias: str) -> None:
         check_alias(alias)
         try:
             with self._database.writing() as connection:
                 _lock(connection, version.model)
-                self._database.upsert(
-                    connection, aliases, model=version.model, alias=alias, version=version.version
-                )
+                row = {"model": version.model, "alias": alias}
+                before = connection.scalar(sa.select(aliases.c.version).filter_by(**row))
+                if before != version.version:
+                    self._database.upsert(
+                        connection, aliases, **row, version=version.version, previous=before
+                    )
         except sa.exc.IntegrityError:
             raise NotFoundError(f"{version} has just been deleted") from None
         settle(self._database)
@@ -147,7 +174,18 @@ class Registry:
                     raise ConflictError(
                         f"{name}@{number} is {name}@{alias}. Move or remove that alias first."
                     )
+                connection.execute(
+                    aliases.update().filter_by(model=name, previous=number).values(previous=None)
+                )
             deleted = sorted(connection.scalars(doomed.returning(versions.c.version)))
+            left = connection.scalar(
+                sa.select(sa.func.max(versions.c.version)).where(versions.c.model == name)
+            )
+            if left and not _last_promotion(connection, name):
+                raise ConflictError(
+                    f"{name}@{number} is the only version of {name!r} that is not a candidate. Promote "
+                    f"another first, such as {name}@{left}, or delete the whole model."
+                )
             files.release(connection, *(_owner(name, each) for each in deleted))
         settle(self._database)
         return deleted
@@ -156,6 +194,26 @@ class Registry:
 def _with_digest(name: str, digest: str) -> sa.Executable:
     query = versions.select().where(versions.c.model == name, versions.c.digest == digest)
     return query.order_by(versions.c.version.desc()).limit(1)
+
+
+def _promoted(query: sa.Select[Any]) -> sa.Select[Any]:
+    """The latest version first, then the one that was the latest before it, and so on."""
+    return query.where(versions.c.promotion.is_not(None)).order_by(versions.c.promotion.desc())
+
+
+def _last_promotion(connection: sa.Connection, name: str) -> int:
+    return (
+        connection.scalar(sa.select(sa.func.max(versions.c.promotion)).where(versions.c.model == name)) or 0
+    )
+
+
+def _promote(connection: sa.Connection, version: Version) -> Version:
+    _lock(connection, version.model)
+    update = versions.update().filter_by(model=version.model, version=version.version)
+    update = update.values(promotion=_last_promotion(connection, version.model) + 1)
+    if row := connection.execute(update.returning(versions)).first():
+        return Version(**row._asdict())
+    raise NotFoundError(f"{version} has just been deleted")
 
 
 def _lock(connection: sa.Connection, name: str) -> int:

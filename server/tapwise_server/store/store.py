@@ -6,6 +6,7 @@ from tapwise_server.store.backends import open_backend
 from tapwise_server.store.database import Database
 from tapwise_server.store.files import Files
 from tapwise_server.store.registry import Registry
+from tapwise_server.store.scores import Scores
 from tapwise_server.store.scratch import Scratch
 
 
@@ -15,6 +16,7 @@ class Store:
         self.database = Database(settings.database_url, data_dir)
         self.files = Files(self.database, open_backend(settings.store_url, data_dir))
         self.registry = Registry(self.database)
+        self.scores = Scores(self.database)
         self.scratch = Scratch(data_dir / "scratch")
 
     def prepare(self) -> None:

@@ -32,6 +32,7 @@ versions = sa.Table(
     sa.Column("parent", sa.Integer),
     sa.Column("job", sa.Text, index=True, unique=True),
     _required("created_at", sa.Double),
+    sa.Column("promotion", sa.Integer),  # the bare name means the highest; a candidate has none
 )
 aliases = sa.Table(
     "tapwise_aliases",
@@ -39,7 +40,23 @@ aliases = sa.Table(
     sa.Column("model", sa.Text, primary_key=True),
     sa.Column("alias", sa.Text, primary_key=True),
     _required("version", sa.Integer),
+    sa.Column("previous", sa.Integer),
     sa.ForeignKeyConstraint(["model", "version"], [versions.c.model, versions.c.version]),
+)
+scores = sa.Table(
+    "tapwise_scores",
+    metadata,
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("version", sa.Integer, primary_key=True),
+    sa.Column("dataset", sa.Text, primary_key=True),
+    sa.Column("split", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text, primary_key=True),
+    _required("job", sa.Text),
+    sa.Column("samples", sa.Integer),
+    _required("metrics", sa.JSON),
+    _required("details", sa.JSON),  # apart, since a confusion matrix is too large for a list of versions
+    _required("created_at", sa.Double),
+    sa.ForeignKeyConstraint(["model", "version"], [versions.c.model, versions.c.version], ondelete="CASCADE"),
 )
 files = sa.Table("tapwise_files", metadata, sa.Column("name", sa.Text, primary_key=True))
 holds = sa.Table(
@@ -109,6 +126,7 @@ workers = sa.Table(
     _required("queues", sa.JSON),
     _required("started_at", sa.Double),
     _required("expires_at", sa.Double),
+    sa.Column("cards", sa.JSON),  # each card's memory and its holders, as of the last heartbeat
 )
 datasets = sa.Table(
     "tapwise_datasets",
@@ -124,8 +142,6 @@ folders = sa.Table(
     metadata,
     sa.Column("model", sa.Text, primary_key=True),
     _required("digest", sa.Text),
-    _required("version", sa.Integer),
-    _required("latest", sa.Integer),  # the bare name means `version` while this is the latest one
     _required("shapes", sa.JSON),
 )
 """What each served folder held at the last start."""

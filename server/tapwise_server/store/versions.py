@@ -31,6 +31,12 @@ class Version:
     parent: int | None
     job: str | None
     created_at: float
+    promotion: Internal[int | None]
+    """Its place in the order in which the model's versions became the latest. A candidate has none."""
+
+    @property
+    def is_candidate(self) -> bool:
+        return self.promotion is None
 
     def __str__(self) -> str:
         return f"{self.model}@{self.version}"

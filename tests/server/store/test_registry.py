@@ -55,6 +55,7 @@ def test_versions_aliases_downloads_and_collection(api, settings, scalers, tmp_p
     assert api.push(second, parent="production")["parent"] == 1
     assert api.ok("GET", "models")["items"] == [
         {"name": "scaler", "versions": [1, 2], "aliases": {"production": 1}}
+        | {"latest": 2, "candidates": [], "previous": {"latest": 1}}
     ]
     assert api.ok("GET", "/v2/models/scaler@production")["versions"] == ["1", "2"]
 
@@ -80,6 +81,46 @@ def test_versions_aliases_downloads_and_collection(api, settings, scalers, tmp_p
     api.ok("POST", "store/collect")
     assert (stored(settings), api.ok("GET", "models")["items"]) == ([], [])
     assert api.push(first)["version"] == 3  # a number is never used twice
+
+
+def test_only_a_promotion_gives_the_name_to_a_candidate(api, services, scalers):
+    def publish(**options):
+        return services.bundles.publish("scaler", scalers[0][1].path, **options)
+
+    def served():
+        return int(api.ok("GET", "/v2/models/scaler")["parameters"]["version"])
+
+    with pytest.raises(tapwise.TapwiseError, match="its first cannot be a candidate"):
+        publish(candidate=True)
+    publish(), publish(candidate=True)
+    assert (served(), api.ok("GET", "models/scaler/versions/latest")["version"]) == (1, 1)
+    assert "Promote another first, such as scaler@2" in api.delete("/api/v1/models/scaler/versions/1").text
+    publish(), publish(candidate=True)
+    assert (served(), api.ok("GET", "models/scaler")["candidates"]) == (3, [2, 4])
+    with tapwise.Client(str(api.base_url)) as client:
+        promoted = client.promote("scaler@2")
+        assert (promoted.latest, promoted.candidate, served()) == (True, False, 2)
+        assert (client.promote("scaler@1").version, served()) == (1, 1)
+        for number in (1, 3, 3):
+            client.alias(f"scaler@{number}", "production")
+    assert api.ok("GET", "models/scaler")["previous"] == {"production": 1, "latest": 2}
+    assert (api.ok("DELETE", "models/scaler/versions/1")["latest"], served()) == (2, 2)
+    assert api.ok("GET", "models/scaler")["previous"] == {"latest": 3}
+
+
+def test_scores_stay_with_their_version(api, services, scalers):
+    version, store = services.bundles.publish("scaler", scalers[0][1].path), services.store
+    about = {"dataset": "d", "split": "val", "kind": "evaluate", "worst": [{"input": "a.png"}]}
+    for job, value in (("first", 0.25), ("again", 0.5)):
+        with store.database.writing() as connection:
+            metrics = {"mean_iou": value, "confusion": [[1]]}
+            store.scores.record(connection, version, job=job, metrics=metrics, **about)
+    (brief,) = api.ok("GET", "models/scaler/versions/1")["scores"]
+    (whole,) = api.ok("GET", "models/scaler/versions/1/scores")["items"]
+    assert (brief["job"], brief["metrics"]) == ("again", {"mean_iou": 0.5})
+    assert (whole["metrics"], whole["worst"]) == (metrics, about["worst"])
+    api.ok("DELETE", "models/scaler")
+    assert store.scores.of(version) == []
 
 
 def test_pushes_and_collections_at_once(api, services, scalers):

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tapwise_server.jobs.records import Job
 from tapwise_server.jobs.worker_registry import WorkerInfo
 from tapwise_server.store import versions
+from tapwise_server.store.scores import Score
 from tapwise_server.store.tokens import Scope, Token
 
 T = TypeVar("T")
@@ -156,11 +157,17 @@ class Model(_Exact):
     name: str
     versions: list[int]
     aliases: dict[str, int]
+    latest: int | None = Field(description="The version that the bare name means.")
+    candidates: list[int] = Field(description="The versions that have never been the latest.")
+    previous: dict[str, int] = Field(description="What each alias, and `latest`, meant before its last move.")
 
 
 @dataclass(frozen=True)
 class Version(versions.Version):
     aliases: list[str]
+    latest: Annotated[bool, Field(description="Whether the bare name means it.")]
+    candidate: bool
+    scores: list[Score]
 
 
 @dataclass(frozen=True)
@@ -183,6 +190,7 @@ class VersionReport(_Exact):
 class Deleted(_Exact):
     name: str
     deleted: list[int]
+    latest: int | None = Field(description="The version that the bare name means now, if any is left.")
 
 
 class Collected(_Exact):

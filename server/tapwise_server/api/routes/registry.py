@@ -1,6 +1,7 @@
 """The routes of the registry: models, versions, aliases and their files."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +20,8 @@ from tapwise_server.errors import ConflictError
 from tapwise_server.jobs.kinds import predicting, training
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving.model_cache import ModelCache
+from tapwise_server.store.scores import DetailedScore
+from tapwise_server.store.store import Store
 from tapwise_server.store.versions import Version
 
 
@@ -26,11 +29,16 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
     router, registry = APIRouter(prefix="/api/v1", tags=["registry"]), services.store.registry
 
     def show_model(name: str) -> dict[str, Any]:
-        return {"name": name, "versions": registry.numbers(name), "aliases": registry.aliases(name)}
+        return {
+            "name": name,
+            "versions": registry.numbers(name),
+            "aliases": registry.aliases(name),
+            "latest": registry.latest(name),
+            "candidates": registry.candidates(name),
+            "previous": registry.previous(name),
+        }
 
-    def show_version(version: Version) -> schemas.Version:
-        aliases = registry.aliases(version.model).items()
-        return schemas.Version(**vars(version), aliases=[a for a, n in aliases if n == version.version])
+    show_version = partial(describe, services.store)
 
     def delete(name: str, number: int | None) -> dict[str, Any]:
         for job in (*services.job_queue.active(training.KIND), *services.job_queue.active(predicting.KIND)):
@@ -45,7 +53,7 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
             models.withdrawn.discard(name)
         for each in deleted:
             models.metrics.forget(f"{name}@{each}")
-        return {"name": name, "deleted": deleted}
+        return {"name": name, "deleted": deleted, "latest": registry.latest(name)}
 
     @router.get("/models", response_model=schemas.Page[schemas.Model])
     def list_models(limit: paging.Limit = paging.DEFAULT, after: paging.Name = "") -> Any:
@@ -88,6 +96,16 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
             "formats": manifest.to_json()["formats"],
             "executables": [report.to_json() for report in services.executables.of_graph(found.graph)],
         }
+
+    @router.get("/models/{name}/versions/{version}/scores", response_model=schemas.Page[DetailedScore])
+    def list_scores(name: str, version: str) -> Any:
+        """Oldest first, with each class's scores, the confusion matrix and the worst files."""
+        return {"items": services.store.scores.detailed(registry.get(name, version)), "next": None}
+
+    @router.post("/models/{name}/versions/{version}/promote", response_model=schemas.Version)
+    def promote(name: str, version: str) -> Any:
+        """Make it the version that the bare name means. Promoting an earlier version rolls back."""
+        return show_version(registry.promote(registry.get(name, version)))
 
     @router.delete("/models/{name}/versions/{version}", response_model=schemas.Deleted)
     def delete_version(name: str, version: str) -> Any:
@@ -137,6 +155,17 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         return services.collect()
 
     return router
+
+
+def describe(store: Store, version: Version) -> schemas.Version:
+    aliases = store.registry.aliases(version.model)
+    return schemas.Version(
+        **vars(version),
+        aliases=[alias for alias, number in aliases.items() if number == version.version],
+        latest=store.registry.latest(version.model) == version.version,
+        candidate=version.is_candidate,
+        scores=store.scores.of(version),
+    )
 
 
 def attachment(chunks: Iterator[bytes], filename: str, media_type: str) -> StreamingResponse:

@@ -10,6 +10,7 @@ from tapwise_export.compiler import shapes
 from tapwise_export.format import archive
 from tapwise_lowering.errors import InputError
 from tapwise_server.api.protocol import schemas
+from tapwise_server.api.routes.registry import describe
 from tapwise_server.api.transport import body
 from tapwise_server.jobs.kinds import exporting
 from tapwise_server.jobs.services import Services
@@ -28,7 +29,7 @@ def routes(services: Services) -> APIRouter:
         archive.unzip(path, folder := path.with_name("bundle"), limit, settings.max_bundle_files)
         path.unlink()
         version, jobs = exporting.publish(wanted, folder, services.bundles, services.job_queue)
-        return schemas.PushedVersion(**vars(version), aliases=[], jobs=jobs)
+        return schemas.PushedVersion(**vars(describe(services.store, version)), jobs=jobs)
 
     def queue_export(path: Path, wanted: exporting.Prepared) -> schemas.PushedFile:
         with services.uploads.adding(path) as (connection, upload):

@@ -85,7 +85,7 @@ class Prepared(Request, extra="ignore"):
 
 def prepare(submitted: Mapping[str, Any], services: Services) -> JobSpec:
     request, settings = validate(Request, submitted), services.settings
-    version = services.store.registry.meant(request.model, request.version)
+    version = services.store.registry.get(request.model, request.version)
     manifest, _, spec = services.bundles.outline(version)
     if spec is None:
         raise InputError(f"{version}: {formats.NO_PROCESSING}")
