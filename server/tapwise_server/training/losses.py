@@ -12,12 +12,13 @@ from jax import Array
 from tapwise_lowering import ops
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.dtypes import accumulator, is_float
+from tapwise_lowering.kernels.likelihood import log_likelihood
 from tapwise_lowering.kernels.taps.arrays import total as summed
 from tapwise_server.datasets.keys import LABEL, VALID
 from tapwise_server.training.recipe import Loss
 
 DEFAULT_IGNORED = -100
-ON_CLASSES = ("cross_entropy", "binary_cross_entropy", "dice")
+ON_CLASSES = ("cross_entropy", "binary_cross_entropy", "dice", "focal")
 _DICE_SMOOTHING = 1e-5
 _LEAST_LOG = -100
 """Where binary_cross_entropy clamps the logarithm of a probability."""
@@ -53,7 +54,22 @@ class Pair(NamedTuple):
     """Whether a place has one of the C classes, and not any number of them."""
 
 
-def aligned(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> Pair:
+class _Matched(NamedTuple):
+    """An output and its label with the same axes, each still at its own size."""
+
+    y: Array
+    label: Array
+    valid: Array
+    are_ids: bool
+
+    @property
+    def resized(self) -> Array:
+        if (sides := self.label.shape[2:]) == self.y.shape[2:]:
+            return self.y
+        return ops.interpolate(self.y, size=sides, mode=("linear", "bilinear", "trilinear")[len(sides) - 1])
+
+
+def _matched(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> _Matched:
     y, label, name = outputs[term.output], batch[LABEL + term.column], term.loss.name
     mismatch = (
         f"the loss {name} cannot compare the output {term.output!r}, {y.dtype}{list(y.shape)}, "
@@ -75,21 +91,29 @@ def aligned(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]
         raise InputError(f"{mismatch}: class ids must be integers")
     if name == "cross_entropy" and y.shape[1] == 1:
         raise InputError(f"{mismatch}: one channel needs binary_cross_entropy")
-    y = y.astype(accumulator(y.dtype))
-    if (sides := label.shape[2:]) != y.shape[2:]:
-        if not term.resizes or len(sides) > 3 or any(a < b for a, b in zip(sides, y.shape[2:], strict=True)):
-            raise InputError(f"{mismatch}: their sizes differ")
-        y = ops.interpolate(y, size=sides, mode=("linear", "bilinear", "trilinear")[len(sides) - 1])
+    if (sides := label.shape[2:]) != y.shape[2:] and (
+        not term.resizes or len(sides) > 3 or any(a < b for a, b in zip(sides, y.shape[2:], strict=True))
+    ):
+        raise InputError(f"{mismatch}: their sizes differ")
 
     known = batch.get(VALID + term.column)
     valid = jnp.ones((), bool) if known is None else known[:, None]
     if name in ON_CLASSES:
         label = label if is_float(label.dtype) else label.astype(jnp.int32)
         valid &= label != term.ignored
-    if are_ids:  # by comparison, so that the backward pass holds no scatter
+    return _Matched(y.astype(accumulator(y.dtype)), label, valid, are_ids)
+
+
+def aligned(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]) -> Pair:
+    return _pair(term.loss, _matched(term, outputs, batch))
+
+
+def _pair(loss: Loss, matched: _Matched) -> Pair:
+    y, label = matched.resized, matched.label
+    if matched.are_ids:  # by comparison, so that the backward pass holds no scatter
         label = label == by_class(jnp.arange(y.shape[1], dtype=jnp.int32), y)
-    exclusive = are_ids and name != "binary_cross_entropy"
-    valid = jnp.broadcast_to(valid, y.shape)
+    exclusive = matched.are_ids and loss.name != "binary_cross_entropy"
+    valid = jnp.broadcast_to(matched.valid, y.shape)
     return Pair(y, jnp.where(valid, label, 0).astype(y.dtype), valid, exclusive)
 
 
@@ -124,17 +148,43 @@ def _log(probabilities: Array) -> Array:
     return jnp.where(positive, jnp.log(jnp.where(positive, probabilities, 1)), _LEAST_LOG)
 
 
+def _focus(loss: Loss, logs: Array) -> Array:
+    """(1 − p) ** gamma. Where p is 1, the power's own gradient would be infinite for a gamma below 1."""
+    missed = -jnp.expm1(logs)
+    return jnp.where(missed > 0, jnp.where(missed > 0, missed, 1) ** loss.gamma, float(loss.gamma == 0))
+
+
+def _of_class_ids(loss: Loss, matched: _Matched) -> Mean:
+    """Cross-entropy or focal loss. Neither holds an array with every class at the labels' size."""
+    y, ids = matched.y, matched.label
+    if loss.logits is False:
+        logs = (_log(matched.resized) * _pair(loss, matched).target).sum(1, keepdims=True)
+    else:
+        logs = log_likelihood(jnp.moveaxis(y, 1, -1), ids[:, 0])[:, None]
+    counts = matched.valid & (ids >= 0) & (ids < y.shape[1])
+    weights = jnp.where(counts, _class_weights(loss, y).take(ids, mode="clip"), 0)
+    if loss.name == "focal":
+        balance = 1 if loss.alpha is None else jnp.where(ids > 0, loss.alpha, 1 - loss.alpha).astype(y.dtype)
+        logs *= balance * _focus(loss, logs)
+    return Mean(-jnp.where(weights != 0, weights * logs, 0).sum(), weights.sum())
+
+
 def _cross_entropy(loss: Loss, pair: Pair) -> Mean:
+    """Of soft labels."""
     logs = _log(pair.y) if loss.logits is False else jax.nn.log_softmax(pair.y, 1)
     weighted = pair.target * by_class(_class_weights(loss, pair.y), pair.y)
-    count = weighted.sum() if pair.exclusive else pair.valid[:, 0].sum()  # PyTorch's, for soft labels
-    return Mean(-jnp.where(weighted != 0, weighted * logs, 0).sum(), count)
+    return Mean(-jnp.where(weighted != 0, weighted * logs, 0).sum(), pair.valid[:, 0].sum())
 
 
 def _binary_cross_entropy(loss: Loss, pair: Pair) -> Mean:
     y, target = pair.y, pair.target
     yes, no = (_log(y), _log(1 - y)) if loss.logits is False else map(jax.nn.log_sigmoid, (y, -y))
-    return _mean(-(target * yes + (1 - target) * no), pair)
+    errors = -(target * yes + (1 - target) * no)
+    if loss.name == "focal":
+        errors *= _focus(loss, _log(target * jnp.exp(yes) + (1 - target) * jnp.exp(no)))
+        errors *= 1 if loss.alpha is None else target * loss.alpha + (1 - target) * (1 - loss.alpha)
+        errors *= by_class(_class_weights(loss, y), y)
+    return _mean(errors, pair)
 
 
 def _dice(loss: Loss, pair: Pair) -> Mean:
@@ -155,6 +205,7 @@ def _l1(loss: Loss, pair: Pair) -> Mean:
 _LOSSES: dict[str, Callable[[Loss, Pair], Mean]] = {
     "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _binary_cross_entropy,
+    "focal": _binary_cross_entropy,
     "dice": _dice,
     "mse": lambda loss, pair: _mean(jnp.square(pair.y - pair.target), pair),
     "l1": _l1,
@@ -165,7 +216,10 @@ def mean_of(term: Term, outputs: Mapping[str, Array], batch: Mapping[str, Array]
     if term.loss.name == "model":
         own = outputs[term.output]
         return Mean.of(own.astype(accumulator(own.dtype)))
-    return _LOSSES[term.loss.name](term.loss, aligned(term, outputs, batch))
+    loss, matched = term.loss, _matched(term, outputs, batch)
+    if matched.are_ids and loss.name in ("cross_entropy", "focal"):
+        return _of_class_ids(loss, matched)
+    return _LOSSES[loss.name](loss, _pair(loss, matched))
 
 
 def total(

@@ -27,7 +27,9 @@ _SETTINGS = {
     "ignore_index": ON_CLASSES,
     "logits": ON_CLASSES,
     "class_axis": ON_CLASSES,
-    "class_weights": ("cross_entropy", "dice"),
+    "class_weights": ("cross_entropy", "dice", "focal"),
+    "gamma": ("focal",),
+    "alpha": ("focal",),
     "include_background": ("dice",),
     "label": (*ON_CLASSES, "mse", "l1"),
 }

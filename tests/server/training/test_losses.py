@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from monai.losses import DiceLoss
+from monai.losses import DiceLoss, FocalLoss
 
 from tapwise_lowering.ir.dtypes import x64
 from tapwise_server.training import losses, metrics, optimizers
@@ -32,6 +32,25 @@ CASES = {
         lambda y, t: F.cross_entropy(y, t.long(), torch.tensor(WEIGHTS), ignore_index=255),
     ),
     "small logits": (Loss("cross_entropy"), (2, 3, 3, 2), IDS, lambda y, t: F.cross_entropy(up(y), t)),
+    "small probabilities": (
+        Loss("cross_entropy", logits=False),
+        (2, 3, 3, 2),
+        IDS,
+        lambda y, t: F.nll_loss(up(y).log(), t),
+    ),
+    "focal": (  # MONAI also divides by the number of classes
+        Loss("focal", gamma=1.5, alpha=0.25),
+        (2, 3, 3, 4),
+        IDS[:, None],
+        lambda y, t: 3 * FocalLoss(to_onehot_y=True, use_softmax=True, gamma=1.5, alpha=0.25)(up(y), t),
+    ),
+    "focal with no focus": (
+        Loss("focal", gamma=0, ignore_index=255, class_weights=WEIGHTS),
+        (2, 3, 6, 8),
+        SOME_IGNORED,
+        lambda y, t: F.cross_entropy(y, t, torch.tensor(WEIGHTS), ignore_index=255),
+    ),
+    "focal of a mask": (Loss("focal", alpha=0.25), (2, 1, 6, 8), IDS[:, None] // 2, FocalLoss(alpha=0.25)),
     "soft labels": (
         Loss("cross_entropy", class_weights=WEIGHTS),
         (2, 3, 6, 8),
@@ -67,7 +86,8 @@ def value_and_gradient(term, y, label):
 
 @pytest.mark.parametrize(("loss", "shape", "label", "theirs"), CASES.values(), ids=CASES)
 def test_a_loss_and_its_gradient(loss, shape, label, theirs):
-    value, gradient = value_and_gradient(Term(loss, "y", "t", resizes=True), y := noise(*shape), label)
+    y = np.abs(noise(*shape)) + 0.1 if loss.logits is False else noise(*shape)
+    value, gradient = value_and_gradient(Term(loss, "y", "t", resizes=True), y, label)
     (expected := theirs(tensor := torch.tensor(y, requires_grad=True), torch.tensor(label))).backward()
     assert_matches(value, expected.detach().numpy())
     assert_matches(gradient * y.size, tensor.grad.numpy() * y.size)
@@ -81,6 +101,14 @@ def test_probabilities_and_classes_on_the_last_axis():
     y, term = noise(2, 6, 3), Term(Loss("cross_entropy"), "y", "t", class_axis=-1)
     expected = F.cross_entropy(torch.tensor(y).flatten(0, 1), torch.tensor(IDS[..., 0]).flatten())
     assert_matches(value_and_gradient(term, y, IDS[..., 0])[0], expected.numpy())
+
+
+@pytest.mark.parametrize("label", [np.array([0, 1]), np.float32([[1, 0], [0, 1]])])
+def test_focal_loss_has_a_gradient_where_the_model_is_sure(label):
+    y = np.float32([[200, -200], [200, -200]])
+    value, gradient = value_and_gradient(Term(Loss("focal", gamma=0.5), "y", "t"), y, label)
+    assert value == (200 if label.ndim == 1 else 100)
+    assert_matches(gradient, np.float32([[0, 0], [1, -1]]) / (2 if label.ndim == 1 else 4))
 
 
 def test_a_batch_that_is_all_ignored_teaches_nothing():
