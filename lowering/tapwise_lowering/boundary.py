@@ -43,5 +43,5 @@ def device_put(arrays: Any, device: Any, may_alias: bool | None = None) -> Any:
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """For checks, which run op by op or compile as they go."""
-    with x64(), jax.default_device(jax.devices("cpu")[0]):
+    with x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         yield

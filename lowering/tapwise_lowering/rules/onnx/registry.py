@@ -127,5 +127,5 @@ def _at_once(in_jax: Callable[[], Any], symbolic: bool) -> Any:
         )
     if _size(jax.eval_shape(in_jax)) > MAX_KNOWN:
         raise UnsupportedError(f"a shape is computed from a value of more than {MAX_KNOWN} elements")
-    with jax.ensure_compile_time_eval(), jax.default_device(jax.devices("cpu")[0]):
+    with jax.ensure_compile_time_eval(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         return jax.tree.map(np.asarray, in_jax())
