@@ -115,6 +115,16 @@ claims = sa.Table(
     _required("job", sa.Text),
     _required("delivery", sa.Integer),
 )
+seats = sa.Table(
+    "tapwise_seats",
+    metadata,
+    sa.Column("job", sa.Text, sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("delivery", sa.Integer, primary_key=True),
+    sa.Column("rank", sa.Integer, primary_key=True),
+    _required("worker", sa.Text),
+    sa.Column("address", sa.Text),  # where rank 0 listens for the others, once it does
+)
+"""The workers that run an attempt at a job with several hosts."""
 workers = sa.Table(
     "tapwise_workers",
     metadata,

@@ -1,19 +1,16 @@
 """Validation metrics: counts from each batch, and the figures that their sums give."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from tapwise_server.evaluation import formulas
 from tapwise_server.training import losses
 from tapwise_server.training.losses import Pair, Term
 
 LOWER_IS_BETTER = ("loss",)
-MAX_PSNR = 200.0
-"""For an exact result, since JSON has no infinity."""
 
 
 def counts(
@@ -53,7 +50,7 @@ def _errors(term: Term, pair: Pair) -> dict[str, Array]:
 
 
 def names(counted: Mapping[str, Any]) -> list[str]:
-    needs = {"loss": "loss", "accuracy": "right", "mean_iou": "union", "psnr": "squares"}
+    needs = {"loss": "loss", "accuracy": "right", "mean_iou": "union", "dice": "union", "psnr": "squares"}
     return [name for name, count in needs.items() if count in counted]
 
 
@@ -61,10 +58,9 @@ def figures(sums: Mapping[str, Any]) -> dict[str, float]:
     found = {"loss": sums["loss"] / sums["rows"]}
     if "right" in sums:
         found["accuracy"] = sums["right"] / max(sums["judged"], 1)
-    if "union" in sums:  # over the classes that occur in a label or a result
-        seen = sums["union"] > 0
-        found["mean_iou"] = np.mean(sums["intersection"][seen] / sums["union"][seen]) if seen.any() else 1
+    if "union" in sums:
+        found["mean_iou"] = formulas.class_mean(formulas.iou(sums["intersection"], sums["union"]))
+        found["dice"] = formulas.class_mean(formulas.dice(sums["intersection"], sums["union"]))
     if "squares" in sums:
-        mean = max(sums["squares"] / max(sums["values"], 1), 10 ** (-MAX_PSNR / 10))
-        found["psnr"] = -10 * math.log10(mean)
+        found["psnr"] = formulas.psnr(sums["squares"] / max(sums["values"], 1))
     return {name: float(value) for name, value in found.items()}

@@ -1,4 +1,4 @@
-"""Scores, candidates and their promotion, the version that an alias named before, and workers' cards."""
+"""Scores, promotions, an alias's previous version, workers' cards, and the hosts of a job."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -22,6 +22,14 @@ def upgrade() -> None:
         folders.drop_column("latest")
     op.add_column("tapwise_aliases", sa.Column("previous", sa.Integer(), nullable=True))
     op.add_column("tapwise_workers", sa.Column("cards", sa.JSON(), nullable=True))
+    op.create_table(
+        "tapwise_seats",
+        sa.Column("job", sa.Text(), sa.ForeignKey("tapwise_jobs.id", ondelete="CASCADE"), primary_key=True),
+        sa.Column("delivery", sa.Integer(), primary_key=True),
+        sa.Column("rank", sa.Integer(), primary_key=True),
+        sa.Column("worker", sa.Text(), nullable=False),
+        sa.Column("address", sa.Text(), nullable=True),
+    )
     op.create_table(
         "tapwise_scores",
         sa.Column("model", sa.Text(), primary_key=True),
