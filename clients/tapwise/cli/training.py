@@ -1,22 +1,13 @@
-"""`tapwise train` and `tapwise datasets`."""
+"""`tapwise train`."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from tapwise.cli import jobs, options, tables
+from tapwise.cli import jobs, options
+from tapwise.cli.datasets import upload_from
 from tapwise.cli.options import AsJson, Token, Url
-from tapwise.cli.stages import transfer
-from tapwise.http.routes import route
-
-if TYPE_CHECKING:
-    from tapwise.http.remote import Remote
-
-datasets = typer.Typer(
-    help="List, upload and delete a server's datasets.\n\nExample: tapwise datasets upload DIR"
-)
 
 
 def train(
@@ -41,57 +32,3 @@ def train(
         typer.echo(f"Job {job['id']} is queued. It goes on if this command is stopped.", err=True)
         job = jobs.wait_for(remote, job["id"])
     jobs.show_job(context, job)
-
-
-@datasets.callback(invoke_without_command=True)
-def default(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        list_datasets(context)
-
-
-@datasets.command("list")
-def list_datasets(context: typer.Context, url: Url = None, token: Token = None, json: AsJson = False) -> None:
-    """Every dataset. This is the default."""
-    _show(context, list(options.connect(context).items(route("datasets"))))
-
-
-@datasets.command()
-def upload(
-    context: typer.Context,
-    path: Annotated[Path, typer.Argument(help="A folder, or a zip, npz or safetensors file.")],
-    url: Url = None,
-    token: Token = None,
-    json: AsJson = False,
-) -> None:
-    """Upload a dataset, unless the server has it."""
-    _show(context, [upload_from(options.connect(context), path.expanduser())])
-
-
-@datasets.command()
-def delete(
-    context: typer.Context,
-    dataset: Annotated[str, typer.Argument(metavar="ID")],
-    url: Url = None,
-    token: Token = None,
-    json: AsJson = False,
-) -> None:
-    """Delete a dataset that no unfinished job uses."""
-    deleted = options.connect(context).call("DELETE", route("datasets", dataset))
-    options.say(context, deleted, f"Deleted {deleted['id']}")
-
-
-def upload_from(remote: "Remote", path: Path, without: Path | None = None) -> Any:
-    from tapwise.http import transfers
-
-    with transfer(f"Uploading {path}") as progress:
-        return transfers.upload_dataset(remote, path, progress, without)
-
-
-def _show(context: typer.Context, found: Sequence[Mapping[str, Any]]) -> None:
-    rows = ((d["id"], tables.size(d["size_bytes"]), tables.moment(d["created_at"]), _holds(d)) for d in found)
-    options.say(context, found, tables.table(("ID", "SIZE", "UPLOADED", "HOLDS"), rows, "No datasets."))
-
-
-def _holds(dataset: Mapping[str, Any]) -> str:
-    columns = ", ".join(f"{name} {c['dtype']}{c['shape']}" for name, c in dataset["columns"].items())
-    return columns or f"{dataset['files']} files"

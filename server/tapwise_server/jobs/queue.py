@@ -5,14 +5,13 @@ import json
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tapwise_server import tracing
 from tapwise_server.errors import ConflictError, NotFoundError
-from tapwise_server.jobs import records, routing
+from tapwise_server.jobs import records, status
 from tapwise_server.jobs.engine import Dispatcher
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.worker_registry import WorkerRegistry
@@ -123,7 +122,7 @@ class JobQueue:
         with self._database.writing() as connection:
             job = _found(connection.execute(_by_id(job_id).with_for_update()).first(), job_id)
             if job.state == "cancelled":
-                return job
+                return self._explained([job])[0]
             if job.state not in ACTIVE:
                 raise ConflictError(f"job {job.id} has already {job.state}, so it cannot be cancelled")
             cancelled = records.change(
@@ -132,7 +131,7 @@ class JobQueue:
         if job.state == "queued" and not job.waiting:  # one that waits for a device is in a worker's hands
             with suppress(*Outage):  # only tidiness: if a worker gets it, nothing happens
                 self.dispatcher.withdraw(job.id, job.delivery)
-        return cancelled
+        return self._explained([cancelled])[0]
 
     def resume(self, job_id: str) -> Job:
         with self._database.writing() as connection:
@@ -152,16 +151,7 @@ class JobQueue:
         return records.change(self._database, connection, job, note, **values)
 
     def _explained(self, found: list[Job]) -> list[Job]:
-        """A queued job that nobody can take says so."""
-        if all(job.state != "queued" for job in found):
-            return found
-        served = self.worker_registry.queues()
-        return [
-            replace(job, waiting=routing.unserved(job.queue))
-            if job.state == "queued" and job.queue not in served
-            else job
-            for job in found
-        ]
+        return status.explained(self._database, found)
 
 
 def _by_id(job_id: str) -> sa.Select[Any]:

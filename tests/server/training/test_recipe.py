@@ -43,6 +43,7 @@ SHORT_FORMS = [
     ({"early_stop": False, "ema": False, "head": None}, {}),
     ({"ema": "9e-1", "publish": "If better"}, {"ema": Ema(0.9), "publish": "if_better"}),
     ({"head": {"classes": ["007", 7, "Road"]}}, {"head": Head(("007", "7", "Road"))}),
+    ({"head": "road, a car"}, {"head": Head(("road", "a car"))}),
     ({"head": ["a"]}, {"head": Head(("a",))}),
     (
         {"optimizer": {"groups": {"match": "encoder", "lr": "1e-4"}}},
