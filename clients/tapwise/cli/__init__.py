@@ -10,6 +10,7 @@ from tapwise.cli import (
     bench,
     bundles,
     compiling,
+    datasets,
     doctor,
     jobs,
     models,
@@ -62,7 +63,7 @@ for _aid in (bench.bench, doctor.doctor, bundles.demo):
     app.command()(_aid)
 app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")
-app.add_typer(training.datasets, name="datasets")
+app.add_typer(datasets.app, name="datasets")
 app.add_typer(tokens.app, name="tokens")
 
 
