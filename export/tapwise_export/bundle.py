@@ -73,7 +73,7 @@ class Bundle(StoredBundle):
             return XlaEngine(self.graph, self.manifest.weights, self.weight_reader(), compiler, precision)
         from tapwise_export.runtime.onnx_runtime import OnnxRuntimeEngine  # slow to import
 
-        return self._read(ONNX, lambda _: OnnxRuntimeEngine(self.graph, self.path, self.manifest.files))
+        return self._read(ONNX, lambda _: OnnxRuntimeEngine(self))
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """The model's outputs, by name. The first call at a shape compiles."""

@@ -32,6 +32,9 @@ class Settings(BaseSettings):
     device_memory: float | None = Field(None, gt=0, le=1)
     """The server's share of each card's memory. None is `SERVERS_SHARE`."""
     precision: Literal["full", "tf32", "bf16", "fp16"] = "full"
+    new_shapes: Literal["bridge", "wait"] = "bridge"
+    """Whether ONNX Runtime answers a shape that has no executable, where it can, or the request waits."""
+    bridge_idle_seconds: float = Field(60, gt=0, le=86400)
     worker: bool = True
     """Whether the server starts a worker of its own."""
     tls_cert: Path | None = None
@@ -74,6 +77,8 @@ class Settings(BaseSettings):
     """None is three quarters of the machine's memory."""
     lease_seconds: float = Field(15, ge=1)
     """A worker that is silent for this long counts as dead."""
+    peer_address: str | None = Field(None, pattern=r"^[\w.:-]+$")
+    """Where the other hosts of a training job reach this worker. None is the address of its host name."""
     predict_prefixes: Annotated[tuple[str, ...], NoDecode] = ()
     """The folders of the store that a predict job may read."""
 

@@ -54,7 +54,7 @@ def compiled_by(job):
 @on_sqlite
 def test_serve_alone_is_the_whole_system_and_a_restart_compiles_nothing(cluster, scalers):
     (model, bundle), (tuned, newer) = scalers
-    x, arguments = noise(5, 2, 6, 6), (bundle.path, "--shape", "batch=3")
+    x, arguments = noise(5, 2, 6, 6), (bundle.path, "--shape", "batch=3", "--new-shapes", "wait")
     server, api = cluster.serve(*arguments)
     with ThreadPoolExecutor(3) as pool:
         for answer in pool.map(lambda _: api.infer("scaler", x), range(3)):
@@ -195,7 +195,7 @@ def test_an_upload_that_the_disk_has_no_room_for(cluster, scalers):
 @on_postgres
 def test_a_restart_of_postgresql_loses_no_job_and_evicts_no_worker(cluster, scalers, postgres):
     workers = [cluster.worker(*CPU) for _ in range(2)]
-    _, api = cluster.serve("--no-worker")
+    _, api = cluster.serve("--no-worker", "--new-shapes", "wait")
     names, x = sorted(map(cluster.worker_id, workers)), noise(2, 2, 6, 6)
     api.push(scalers[0][1], compile=False)
     answer = api.infer("scaler", x)

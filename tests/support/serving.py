@@ -75,5 +75,8 @@ class Negator:
     def prefetch(self, key):
         self.prefetched.append(key.rows)
 
+    async def bridge_for(self, key):
+        return None
+
     def start_loading(self, key):
         return self.pending.setdefault(key, Pending())

@@ -14,7 +14,10 @@ JobSeconds = Annotated[
     float | None, typer.Option(help="A job's time limit; for training, between two reports. Default: 3600.")
 ]
 JobMemory = Annotated[int | None, typer.Option(help="A job's memory limit. Default: 3/4 of the machine's.")]
-
+PeerAddress = Annotated[
+    str | None,
+    typer.Option(help="This machine's address, for a job with several hosts. Default: its host name's."),
+]
 
 LogFormat = Annotated[str | None, typer.Option(help="text or json. Default: text on a terminal.")]
 OtlpEndpoint = Annotated[
@@ -45,6 +48,13 @@ def serve(
     ] = None,
     shapes: options.Shapes = None,
     precision: options.Precision = None,
+    new_shapes: Annotated[
+        str | None,
+        _option("bridge (the default): on a CPU, ONNX Runtime answers until a shape is compiled. Or wait."),
+    ] = None,
+    bridge_idle_seconds: Annotated[
+        float | None, _option("Then an unused ONNX Runtime session is closed. Default: 60.")
+    ] = None,
     worker: Annotated[bool | None, _option("Start a worker beside the server. Default: yes.")] = None,
     tls_cert: Annotated[Path | None, _option("Serve HTTPS with this PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, _option("Its key, unless that file holds it too.")] = None,
@@ -80,6 +90,7 @@ def serve(
     max_dataset_files: Annotated[int | None, _option("Most files in a dataset. Default: 1,000,000.")] = None,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
+    peer_address: PeerAddress = None,
     predict_prefixes: Annotated[
         str | None, _option("Folders of the store that predict jobs may read, with commas. Default: none.")
     ] = None,
@@ -121,6 +132,7 @@ def worker(
     job_memory_mb: JobMemory = None,
     log_format: LogFormat = None,
     otlp_endpoint: OtlpEndpoint = None,
+    peer_address: PeerAddress = None,
     health: Annotated[
         bool, typer.Option("--health", help="Only check that a worker of this host is alive.")
     ] = False,
@@ -137,6 +149,7 @@ def worker(
         data_dir=data_dir,
         job_seconds=job_seconds,
         job_memory_mb=job_memory_mb,
+        peer_address=peer_address,
         log_format=log_format,
         otlp_endpoint=otlp_endpoint,
     )

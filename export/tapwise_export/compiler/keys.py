@@ -58,13 +58,21 @@ def toolchain(platform: str) -> dict[str, str]:
 
 def executable_key(program: Program, sizes: Mapping[str, int], target: Target) -> str:
     """The weights' values are no part of it, so a fine-tuned version shares its parent's executables."""
+    return at_sizes(program_key(program, target), sizes)
+
+
+def at_sizes(program: str, sizes: Mapping[str, int]) -> str:
+    """An executable's key from its program's, which is the slow part to compute."""
+    return _hash([program, dict(sizes)])
+
+
+def program_key(program: Program, target: Target) -> str:
     return _hash(
         {
             "graph": graph_key(program.graph),
             "added rules": plugins.fingerprints(program.graph.nodes),
             "arguments": [spec.to_json() for spec in program.arguments],
             "results": program.results,
-            "sizes": dict(sizes),
             "precision": program.precision,
             "target": target.name,
             "devices": 1,

@@ -48,7 +48,8 @@ class Terms(NamedTuple):
 
     limit: int | None = None
     """Of memory, for a shape that a request chose and nobody declared."""
-    urgent: bool = True
+    is_urgent: Callable[[], bool] = lambda: True
+    """Whether a request waits for it. One may begin to while it is in hand."""
     waiting: Callable[[str | None], None] = lambda why: None
     """Told while a job is in hand, with why it waits if it does."""
 
@@ -140,7 +141,7 @@ def cpu_options(one_run: bool = False) -> XlaOptions:
 
 def _are_known(wanted: XlaOptions) -> bool:
     try:
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
             jax.jit(lambda x: x).lower(0).compile(wanted)
     except jax.errors.JaxRuntimeError:  # the options are experimental, and only a matter of speed
         return False

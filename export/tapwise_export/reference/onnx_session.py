@@ -31,16 +31,19 @@ def arena(limit: int) -> Iterator[None]:
 
     ONNX Runtime takes such a limit only through its environment. A session keeps the arena it found there.
     """
-    cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with _registering:
-        ort.create_and_register_allocator(
-            cpu, ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": 1})
-        )
+        _register_arena(limit)
         before = _is_bounded.set(True)
         try:
             yield
         finally:
             _is_bounded.reset(before)
+            _register_arena(limit)  # an empty one, so that the session's memory goes with the session
+
+
+def _register_arena(limit: int) -> None:
+    cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": 1}))
 
 
 class Session:

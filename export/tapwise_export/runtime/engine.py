@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from tapwise_export.compiler.local import Terms
 from tapwise_export.compiler.program import Gradients
+from tapwise_export.format.manifest import XLA
 from tapwise_export.format.storage import Arrays
 from tapwise_export.hardware.devices import Device
 from tapwise_lowering.ir.graph import TensorSpec
@@ -33,6 +34,7 @@ class Loaded:
     seconds: float = math.inf
     """About its quickest run."""
     used_at: float = field(default_factory=time.monotonic)
+    engine: str = XLA
 
 
 class Engine(Protocol):

@@ -32,6 +32,8 @@ class Pending(Future[Any]):
         self.set_running_or_notify_cancel()
         self.started_at = time.monotonic()
         self.why: str | None = None
+        self.is_urgent = False
+        """Whether a request waits for it."""
         self.compiling: Future[None] = Future()
         """Done once it turns out to need a compile."""
         self.compiling.set_running_or_notify_cancel()

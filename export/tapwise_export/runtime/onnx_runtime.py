@@ -1,18 +1,17 @@
 """The ONNX Runtime engine. It runs on the CPU, and compiles nothing."""
 
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 from tapwise_export.compiler.local import Terms
 from tapwise_export.errors import BundleError, summary
-from tapwise_export.format.manifest import ONNX
+from tapwise_export.format.manifest import ONNX, ONNX_RUNTIME
 from tapwise_export.format.onnx.bundled import check_files
 from tapwise_export.format.storage import Arrays
+from tapwise_export.format.stored_bundle import StoredBundle
 from tapwise_export.hardware.devices import CPU
 from tapwise_export.reference.onnx_session import Session
 from tapwise_export.runtime.engine import Key, Loaded
 from tapwise_lowering.errors import InputError, UnsupportedError
-from tapwise_lowering.ir.graph import Graph
 
 NO_GRADIENTS = "this model runs on ONNX Runtime, so it has no gradients and no StableHLO"
 
@@ -20,12 +19,13 @@ NO_GRADIENTS = "this model runs on ONNX Runtime, so it has no gradients and no S
 class OnnxRuntimeEngine:
     device = CPU
 
-    def __init__(self, graph: Graph, folder: Path, listed: Collection[str]) -> None:
+    def __init__(self, bundle: StoredBundle) -> None:
+        folder, listed = bundle.path, bundle.manifest.files
         check_files(folder, listed)
-        self.sized = graph.inputs  # an output's size may depend on the data
+        self.sized = bundle.graph.inputs  # an output's size may depend on the data
         self.size_bytes = sum((folder / name).stat().st_size for name in listed if name.startswith(ONNX))
         try:
-            self._session = Session(folder / ONNX, as_named_in_file=True)
+            self._session = Session(folder / ONNX, as_named_in_file=not bundle.manifest.is_compiled)
         except Exception as error:  # its errors share no base class
             raise BundleError(f"ONNX Runtime cannot load {folder / ONNX}: {summary(error)}") from None
 
@@ -34,12 +34,12 @@ class OnnxRuntimeEngine:
 
     def at_once(self, key: Key) -> Loaded:
         """A new one each time, so that no run counts as known to be short."""
-        return Loaded(key, self._run, 0)
+        return Loaded(key, self.run, 0, engine=ONNX_RUNTIME)
 
     def load(self, key: Key, sizes: Mapping[str, int], terms: Terms) -> Loaded:
         return self.at_once(key)
 
-    def _run(self, arrays: Arrays, replica: int) -> Arrays:
+    def run(self, arrays: Arrays, replica: int) -> Arrays:
         try:
             return self._session.run(arrays)
         except Exception as error:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+from tapwise_export.format.manifest import XLA
 from tapwise_export.format.storage import Arrays
 from tapwise_export.hardware.devices import Device
 from tapwise_export.runtime.engine import Key, Loaded
@@ -117,13 +118,18 @@ def bucket_for(rows: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
+def _can_join(work: Work) -> bool:
+    """Buckets are XLA's. A bridged request must cause no compile before its shape has recurred."""
+    return bool(work.key.rows) and work.loaded.engine == XLA
+
+
 def _choose(queue: Sequence[Work]) -> tuple[list[Work], Loaded]:
     """The oldest request, with as many of its shape as fill a bucket that is loaded."""
     first = queue[0]
     model, key = first.model, first.key
-    if len(queue) == 1 or not key.rows:
+    if len(queue) == 1 or not _can_join(first):
         return [first], first.loaded
-    same_shape = [work for work in queue if work.key.rows and work.key[:2] == key[:2]]
+    same_shape = [work for work in queue if _can_join(work) and work.key[:2] == key[:2]]
     totals = [
         total for total in accumulate(work.key.rows or 0 for work in same_shape) if total <= model.max_rows
     ]

@@ -1,4 +1,4 @@
-"""ONNX Runtime with a bound on a run's memory, since its outputs' sizes may depend on the request's data."""
+"""ONNX Runtime with a bound on a run's memory, which it cannot tell before the run."""
 
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler.footprint import check_limit
@@ -19,11 +19,11 @@ class BoundedEngine(OnnxRuntimeEngine):
         self._limit, files = limit, bundle.manifest.files
         stored = sum((bundle.path / name).stat().st_size for name in files if name.startswith(ONNX))
         with arena(limit + _COPIES * stored):
-            super().__init__(bundle.graph, bundle.path, files)
+            super().__init__(bundle)
 
-    def _run(self, arrays: Arrays, replica: int) -> Arrays:
+    def run(self, arrays: Arrays, replica: int) -> Arrays:
         try:
-            outputs = super()._run(arrays, replica)
+            outputs = super().run(arrays, replica)
         except InputError as error:
             if _ARENA_IS_FULL not in str(error):
                 raise

@@ -73,7 +73,7 @@ def register(folder: Folder, services: Services) -> tuple[Version, bool]:
             spec = spec_for(own, services.target, folder.shapes, services.settings.precision, served=True)
             identity = fingerprint({**spec.request, **keys.toolchain(services.target.platform)})
             services.job_queue.submit(spec, f"serve {identity}")
-    meant = registry.meant(folder.name)
+    meant = registry.get(folder.name)
     return meant, meant.digest == digest
 
 

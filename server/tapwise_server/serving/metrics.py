@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import Counter as Counts
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
@@ -14,6 +14,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from tapwise_server.jobs.queue import JobQueue
+from tapwise_server.serving.traffic import Traffic
 from tapwise_server.store.database import Outage
 from tapwise_server.store.versions import Version
 
@@ -39,6 +40,9 @@ class Metrics:
             **common,
         )
         self.runs = Counter("device_runs", "Runs, by the device's number.", ["model", "device"], **common)
+        self.answers = Counter(
+            "answers", "Of a model's calls, by what ran them.", ["model", "engine"], **common
+        )
         self.queued = Gauge("queue_depth", "Requests that wait or run.", ["model", "waiting_for"], **common)
         self.compiles = Counter(
             "compiles", "Executables that the server had the pool make.", ["model"], **common
@@ -67,15 +71,20 @@ class VersionMetrics:
         self._seconds = metrics.seconds.of(name)
         self._rows = metrics.rows.labels(name).observe
         self._on_device = cache(lambda replica: metrics.runs.labels(name, replica).inc)
+        self._by_engine = cache(lambda engine: metrics.answers.labels(name, engine).inc)
         self.compiles = metrics.compiles.labels(name)
         self.in_memory, self.in_pool = (metrics.hits.labels(name, cache) for cache in ("memory", "pool"))
+        self.traffic = Traffic()
         self._sums, self._count, self._inferences, self._last = [0.0] * len(STAGES), 0, 0, 0.0
         self._failures, self._failed_seconds = 0, 0.0
         self._runs: Counts[int] = Counts()
         self._run_seconds: dict[int, float] = {}
 
-    def answered(self, *seconds: float) -> None:
+    def answered(self, engines: Iterable[str], *seconds: float) -> None:
         """One figure for each of `STAGES`."""
+        self.traffic.answered(seconds[-1])
+        for engine in engines:
+            self._by_engine(engine)()
         self._count, self._last = self._count + 1, time.time()
         for stage, value in enumerate(seconds):
             self._sums[stage] += value
@@ -83,6 +92,7 @@ class VersionMetrics:
             bins[-1] += value
 
     def failed(self, seconds: float) -> None:
+        self.traffic.failed()
         self._failures, self._failed_seconds = self._failures + 1, self._failed_seconds + seconds
 
     def ran(self, rows: int, seconds: float, replica: int) -> None:

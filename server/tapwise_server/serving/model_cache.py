@@ -6,8 +6,8 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import psutil
@@ -35,6 +35,8 @@ class ModelCache:
         self._services, self._lock, settings = services, threading.Lock(), services.settings
         self._loads: dict[str, Pending] = {}
         self._ready: dict[str, ServedModel] = {}
+        self._warming: dict[str, ServedModel] = {}
+        """Versions that are not ready yet, but have a bridge to answer from."""
         self._answering: dict[tuple[str, str | None], str] = {}
         self._room = (settings.max_loaded_mb or 0) << 20 or (
             services.device.budget or psutil.virtual_memory().total
@@ -44,12 +46,12 @@ class ModelCache:
         self.shutdown = Shutdown(settings.drain_seconds)
         self.lookups, self.metrics = Lookups(services.store.database), Metrics(services.job_queue)
         self.metrics.loaded.set_function(
-            lambda: sum(model.size_bytes for model in list(self._ready.values()))
+            lambda: sum(model.size_bytes for model in (self._warming | self._ready).values())
         )
 
     async def resolve(self, reference: str, wanted: str | None = None) -> Version:
-        meant = self._services.store.registry.meant
-        return await self.lookups.get((reference, wanted), partial(meant, reference, wanted))
+        get = self._services.store.registry.get
+        return await self.lookups.get((reference, wanted), partial(get, reference, wanted))
 
     def ready(self, version: Version) -> ServedModel | None:
         return self._ready.get(str(version))
@@ -77,18 +79,21 @@ class ModelCache:
     async def taking_over(
         self, name: tuple[str, str | None], version: Version, seconds: float
     ) -> ServedModel:
-        """For a version that is not ready: it, or while it compiles, the one that had the name before."""
+        """For a version that is not ready: it, or while it compiles, the one that had the name before.
+
+        If no version had the name, the new one answers from its bridge meanwhile.
+        """
         before, load = self._ready.get(self._answering.get(name, "")), self._loads.get(str(version))
         if before is None or not await self._is_there(before.version):
-            return await self.get(version, seconds)
+            deadline = time.monotonic() + seconds
+            await _until_loaded_or_compiling(load := self.load(version), seconds)
+            if model := self._warming.get(str(version)):
+                return model
+            return await self._loaded(version, load, deadline - time.monotonic())
         if load is None or (load.done() and time.monotonic() - load.started_at > RETRY_SECONDS):
             load = self.load(version)
         patience = min(seconds / 2, load.started_at + HAND_OVER_SECONDS - time.monotonic())
-        if patience > 0 and not load.compiling.done():
-            settled = [asyncio.wrap_future(load), asyncio.wrap_future(load.compiling)]
-            await asyncio.wait(settled, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-            for each in settled:
-                _ = each.exception() if each.done() else each.cancel()
+        await _until_loaded_or_compiling(load, patience)
         before.used_at = time.monotonic()
         return self.answering(name, version) or before
 
@@ -102,7 +107,9 @@ class ModelCache:
         return True
 
     async def get(self, version: Version, seconds: float) -> ServedModel:
-        load = self.load(version)
+        return await self._loaded(version, self.load(version), seconds)
+
+    async def _loaded(self, version: Version, load: Pending, seconds: float) -> ServedModel:
         try:
             model: ServedModel = await asyncio.wait_for(asyncio.wrap_future(load), seconds)
         except TimeoutError:
@@ -130,6 +137,7 @@ class ModelCache:
                 model, _, number = key.rpartition("@")
                 if model == name and (numbers is None or int(number) in numbers):
                     del self._loads[key]
+                    self._warming.pop(key, None)
                     if self._ready.pop(key, None):
                         # A refused request's traceback holds its model in a cycle, and an idle server
                         # allocates too little ever to collect one.
@@ -140,6 +148,7 @@ class ModelCache:
         self.lookups.close()
         with self._lock:
             self._loads.clear()
+            self._warming.clear()
             self._ready.clear()
 
     def _load(self, version: Version, shapes: Sequence[Mapping[str, int]], load: Pending) -> None:
@@ -153,8 +162,9 @@ class ModelCache:
                 model = ServedModel(compiler, self._make_room)
                 if model.engine.device.target != services.target:
                     log.warning("%s was exported for ONNX Runtime, so it runs on the CPU", version)
-                model.warm(shapes, load)
                 weakref.finalize(model, _release, files.pop_all())
+            with self._bridging(model, load):
+                model.warm(shapes, load)
         except Exception as error:
             log.warning("%s could not be loaded: %s", version, error)
             load.set_exception(error.with_traceback(None))
@@ -165,6 +175,19 @@ class ModelCache:
         self._make_room()
         load.set_result(model)
 
+    @contextmanager
+    def _bridging(self, model: ServedModel, load: Pending) -> Iterator[None]:
+        key = str(model.version)
+        with self._lock:
+            if model.bridge and self._loads.get(key) is load:
+                self._warming[key] = model
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self._warming.get(key) is model:
+                    del self._warming[key]
+
     def _make_room(self) -> None:
         """The version in use last stays, whatever its size."""
         by_age = sorted(self._ready.copy().values(), key=lambda model: model.used_at)
@@ -174,6 +197,14 @@ class ModelCache:
             oldest = by_age.pop(0).version
             log.info("%s is unloaded to make room", oldest)
             self.unload(oldest.model, [oldest.version])
+
+
+async def _until_loaded_or_compiling(load: Pending, seconds: float) -> None:
+    if seconds > 0 and not load.compiling.done():
+        settled = [asyncio.wrap_future(load), asyncio.wrap_future(load.compiling)]
+        await asyncio.wait(settled, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for each in settled:
+            _ = each.exception() if each.done() else each.cancel()
 
 
 def _release(files: ExitStack) -> None:

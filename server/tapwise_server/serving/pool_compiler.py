@@ -1,21 +1,25 @@
 """A server compiles nothing: it takes each executable from the pool."""
 
 import logging
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import keys
 from tapwise_export.compiler.cached import CachedCompiler
 from tapwise_export.compiler.local import Need, Terms
+from tapwise_export.compiler.program import Program
 from tapwise_export.compiler.report import Report
 from tapwise_export.compiler.runnable import Bound
 from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_lowering.errors import InputError
 from tapwise_server.errors import ServingError, UnavailableError
 from tapwise_server.jobs.kinds.compiling import spec_for
+from tapwise_server.jobs.queue import JobSpec
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving.metrics import VersionMetrics
@@ -23,7 +27,7 @@ from tapwise_server.serving.shutdown import Shutdown
 from tapwise_server.store.database import Outage
 from tapwise_server.store.versions import Version
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.025
 _QUIET_SECONDS = 10
 """A job waits for a moment while the server's own worker starts, which is no news."""
 
@@ -37,6 +41,8 @@ class PoolCompiler(CachedCompiler):
     version: Version
     shutdown: Shutdown
     metrics: VersionMetrics
+    compile_seconds: float = math.inf
+    """What the forward pass that was loaded last took to compile."""
 
     def get(self, need: Need) -> tuple[list[Bound], int]:
         try:
@@ -49,24 +55,37 @@ class PoolCompiler(CachedCompiler):
             self.metrics.in_pool.inc()
         return report
 
+    def has(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the pool has the forward pass at these sizes."""
+        return self.services.executables.find(keys.at_sizes(self._forward_key, sizes)) is not None
+
+    @cached_property
+    def _forward_key(self) -> str:
+        program = Program(
+            self.bundle.graph, self.bundle.manifest.weights, None, self.services.settings.precision
+        )
+        return keys.program_key(program, self.device.target)
+
     def read(self, report: Report) -> bytes:
+        if report.direction == "forward":
+            self.compile_seconds = report.compile_seconds
         return self.services.executables.read(report)
 
     def build(self, key: str, need: Need, rejected: Mapping[str, str]) -> Report:
         target, program, terms = self.device.target, need.program, need.terms
-        spec = spec_for(
+        spec = partial(
+            spec_for,
             self.version,
             target,
             [need.sizes],
             program.precision,
             backward=False,
             served=True,
-            urgent=terms.urgent,
             rejected=rejected,
             gradients=program.gradients,
             memory_limit=terms.limit,
         )
-        job = self._finished(self.services.job_queue.join_or_submit(spec), terms)
+        job = self._finished(spec, terms)
         if job.error_type and terms.limit is not None:  # the request's shape is at fault
             raise (TooLargeError if job.error_type == "too_large" else InputError)(
                 f"{self.version}: {job.error}"
@@ -87,8 +106,9 @@ class PoolCompiler(CachedCompiler):
             "Workers need the same installation as the server."
         )
 
-    def _finished(self, job: Job, terms: Terms) -> Job:
-        started, told = time.monotonic(), None
+    def _finished(self, spec: Callable[..., JobSpec], terms: Terms) -> Job:
+        job_queue, started, told = self.services.job_queue, time.monotonic(), None
+        job = job_queue.join_or_submit(spec(urgent=(is_urgent := terms.is_urgent())))
         while job.state in ACTIVE:
             terms.waiting(job.waiting)
             stuck = job.state == "queued" and job.waiting is not None
@@ -96,9 +116,13 @@ class PoolCompiler(CachedCompiler):
                 raise still_compiling(self.version, job.waiting)
             if stuck and job.waiting != told and time.monotonic() - started > _QUIET_SECONDS:
                 log.warning("%s waits for job %s: %s", self.version, job.id, told := job.waiting)
-            time.sleep(_POLL_SECONDS if time.monotonic() - started < _QUIET_SECONDS else 5 * _POLL_SECONDS)
+            time.sleep(_POLL_SECONDS if time.monotonic() - started < _QUIET_SECONDS else 10 * _POLL_SECONDS)
             with suppress(*Outage):
-                job = self.services.job_queue.get(job.id)
+                job = job_queue.get(job.id)
+                if (
+                    job.state == "queued" and not is_urgent and terms.is_urgent()
+                ):  # it may be behind hours of work
+                    job, is_urgent = job_queue.join_or_submit(spec(urgent=True)), True
         return job
 
 

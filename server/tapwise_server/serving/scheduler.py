@@ -1,12 +1,13 @@
 """From a request's tensors to its results: admission, its executable, and its turn."""
 
 import asyncio
+import logging
 import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tapwise_export.errors import DoesNotFitError, TooLargeError
 from tapwise_export.format.storage import Arrays
@@ -14,6 +15,7 @@ from tapwise_export.hardware.devices import Device
 from tapwise_export.runtime.engine import Key, Loaded
 from tapwise_server.errors import BusyError
 from tapwise_server.serving.batcher import RUNS_A_CARD, Batcher, Work, bucket_for
+from tapwise_server.serving.bridge import NotBridgedError
 from tapwise_server.serving.model_cache import ModelCache
 from tapwise_server.serving.payloads import Tensor
 from tapwise_server.serving.pool_compiler import still_compiling
@@ -24,6 +26,8 @@ MAX_PADDING = 4
 """Until its own bucket is compiled, a request may run in one this many times as large."""
 _VERSIONS_AT_ONCE = 8
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(slots=True)
 class RequestContext:
@@ -33,6 +37,12 @@ class RequestContext:
     """By when its run must have started, on the monotonic clock."""
     waited: float = 0
     computed: float = 0
+    engines: set[str] = field(default_factory=set)
+    """Those that ran it. Its files or tiles may straddle the end of a compile."""
+
+    @property
+    def engine(self) -> str:
+        return ",".join(sorted(self.engines))
 
 
 class QueueSlot:
@@ -88,26 +98,57 @@ class Scheduler:
     async def run(
         self, model: ServedModel, key: Key, inputs: Mapping[str, Tensor], context: RequestContext
     ) -> Arrays:
-        arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        if (loaded := model.find(key) or _padded(model, key)) is None:
-            with self.slot(model.version.model, "compile"):
-                loaded = await _compiled(model, key, context)
-        else:
+        arrived = time.monotonic()
+        if loaded := model.find(key) or _padded(model, key):
             model.metrics.in_memory.inc()
+            work = await self._in_turn(model, key, loaded, inputs, context)
+        else:
+            work = await self._at_new_shape(model, key, inputs, context)
+        context.waited += work.started_at - arrived
+        context.computed += work.ended_at - work.started_at
+        context.engines.add(work.loaded.engine)
+        return work.done.result()
+
+    async def _at_new_shape(
+        self, model: ServedModel, key: Key, inputs: Mapping[str, Tensor], context: RequestContext
+    ) -> Work:
+        own = _own_bucket(model, key)
+        try:
+            with self.slot(model.version.model, "load"):
+                bridge = await model.bridge_for(own)
+                loaded = bridge and await bridge.loaded(key, context.deadline)
+            if bridge and loaded:
+                work = await self._in_turn(model, key, loaded, inputs, context)
+                model.note_bridged(bridge, own, work.ended_at - work.started_at)
+                return work
+        except NotBridgedError as error:
+            log.info("A request to %s at %s waits for a compile: %s", model.version, model.sizes(key), error)
+        with self.slot(model.version.model, "compile"):
+            loaded = await _compiled(model, key, context)
+        return await self._in_turn(model, key, loaded, inputs, context)
+
+    async def _in_turn(
+        self,
+        model: ServedModel,
+        key: Key,
+        loaded: Loaded,
+        inputs: Mapping[str, Tensor],
+        context: RequestContext,
+    ) -> Work:
         if (batcher := self._batchers.get(model)) is None:
             device = model.engine.device
             batcher = self._batchers[model] = Batcher(self._threads, device, self._busy[device])
         with self.slot(model.version.model, "run"):
-            work = Work(model, key, loaded, inputs, context.deadline, loop.create_future())
+            work = Work(
+                model, key, loaded, inputs, context.deadline, asyncio.get_running_loop().create_future()
+            )
             batcher.add(work)
             try:
-                results = await work.done
+                await work.done
             finally:
                 if work.timer:
                     work.timer.cancel()
-        context.waited += work.started_at - arrived
-        context.computed += work.ended_at - work.started_at
-        return results
+        return work
 
 
 def _own_bucket(model: ServedModel, key: Key) -> Key:

@@ -1,5 +1,6 @@
 """A loaded model as a version on a server: its limits, and its compiles in the background."""
 
+import asyncio
 import logging
 import secrets
 import threading
@@ -18,12 +19,16 @@ from tapwise_export.runtime.loaded_model import LoadedModel, Pending
 from tapwise_export.verify import rows
 from tapwise_lowering.ir import guards, signature
 from tapwise_server.errors import BusyError
+from tapwise_server.serving.bridge import Bridge, obstacle
 from tapwise_server.serving.pool_compiler import PoolCompiler
+from tapwise_server.store.database import Outage
 
 MAX_COMPILING = 8
 """Shapes of one version at a time."""
 _BOUND_SHAPES = 1024
 _RETRY_BUCKET_SECONDS = 600
+_LOOK_UP_SECONDS = 1
+"""How long the pool's word that it lacks a shape holds, and how long that word is waited for."""
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +64,20 @@ class ServedModel(LoadedModel):
         self.labels = {str(output.name): output.classes} if output and output.classes else {}
         self.max_rows = settings.max_batch if batch_axis else 0
         self.used_at = time.monotonic()
-        self._bundle, self._grown = bundle, grown
+        self._bundle, self._compiler, self._grown = bundle, compiler, grown
+        self.bridge: Bridge | None = None
+        if bundle.manifest.is_compiled and self.graph.axes:
+            if why := obstacle(bundle.manifest, compiler.device, settings):
+                log.info("New shapes of %s wait for their compiles, because %s", self.version, why)
+            else:
+                self.bridge = Bridge(str(self.version), bundle, settings, grown)
         self._declared = [*bundle.serving_sizes, *self.version.shapes]
         self._refused: dict[Key, float] = {}
         self._bound: dict[Any, tuple[Key, dict[str, int]]] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        return super().size_bytes + (self.bridge.size_bytes if self.bridge else 0)
 
     def bind(self, shapes: Mapping[str, Sequence[int]]) -> tuple[Key, dict[str, int]]:
         """The forward pass for shapes that pass the guards and the limit on memory, and their sizes."""
@@ -91,15 +106,46 @@ class ServedModel(LoadedModel):
                 "shapes that you need, or give the model a processing that fits files to one."
             )
         pending, is_new = self._claim(key)
+        pending.is_urgent |= urgent
         if is_new:
-            terms = Terms(self._limit(self.sizes(key)), urgent, pending.waiting)
+            terms = Terms(self._limit(self.sizes(key)), lambda: pending.is_urgent, pending.waiting)
             threading.Thread(target=self._fetch, args=(key, terms, pending), name="tapwise-fetch").start()
         return pending
 
     def prefetch(self, key: Key) -> None:
-        """A batch size that would have been of use. Nothing waits for it."""
+        """An executable that would have been of use. Nothing waits for it, and one is fetched at a time."""
         if not self._pending and self.find(key) is None and self.admits(key):
             self.start_loading(key, urgent=False)
+
+    async def bridge_for(self, key: Key) -> Bridge | None:
+        """The bridge, if this executable would have to be compiled. One that the pool has is just loaded."""
+        if (bridge := self.bridge) is None or key.gradients or not bridge.is_usable:
+            return None
+        usage, pending = bridge.usage(key), self._pending.get(key)
+        is_compiling = pending is not None and pending.compiling.done()
+        if not is_compiling and time.monotonic() - usage.looked_up_at > _LOOK_UP_SECONDS:
+            if await self._is_in_pool(key):
+                return None
+            usage.looked_up_at = time.monotonic()
+        return bridge
+
+    def note_bridged(self, bridge: Bridge, key: Key, seconds: float) -> None:
+        """Compiles a shape that has recurred enough, unless it would push out one that is in use."""
+        usage = bridge.usage(key)
+        usage.runs, usage.seconds = usage.runs + 1, usage.seconds + seconds
+        if self._pending or not usage.repays(self._compiler.compile_seconds):
+            return
+        loaded = list(self._loaded.values())
+        if len(loaded) < self._max_shapes or any(each.used_at < usage.since for each in loaded):
+            self.prefetch(key)
+        bridge.forget(key)
+
+    async def _is_in_pool(self, key: Key) -> bool:
+        try:
+            async with asyncio.timeout(_LOOK_UP_SECONDS):
+                return await asyncio.to_thread(self._compiler.has, self.sizes(key))
+        except (TimeoutError, *Outage):
+            return False
 
     def warm(self, shapes: Sequence[Mapping[str, int]], pending: Pending) -> None:
         """Load the shapes that a version needs before it is ready, and run them on every replica."""
@@ -126,7 +172,7 @@ class ServedModel(LoadedModel):
         try:
             loaded = super()._load(key, terms)
         except Exception as error:
-            if not terms.urgent or isinstance(error, TooLargeError | DoesNotFitError):
+            if not terms.is_urgent() or isinstance(error, TooLargeError | DoesNotFitError):
                 log.info("%s is not compiled at %s: %s", self.version, self.sizes(key), error)
                 recent = {k: until for k, until in self._refused.items() if until > time.monotonic()}
                 self._refused = recent | {key: time.monotonic() + _RETRY_BUCKET_SECONDS}

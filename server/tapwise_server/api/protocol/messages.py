@@ -100,7 +100,7 @@ class Checked(NamedTuple):
     """Each input's name, bytes, dtype and shape."""
     size: int
     heads: dict[Any, Answer]
-    """The last answer without its tensors, by their shapes."""
+    """The last answer without its tensors, by its engine and their shapes."""
 
     @classmethod
     def of(
@@ -118,12 +118,12 @@ class Checked(NamedTuple):
             for name, size, dtype, shape in self.layout
         }
 
-    def answer(self, version: Version, request_id: str | None, results: Arrays) -> Answer:
+    def answer(self, version: Version, engine: str, request_id: str | None, results: Arrays) -> Answer:
         arrays = [results[name] for name in self.asked]
-        if (head := self.heads.get(shapes := tuple([array.shape for array in arrays]))) is None:
-            whole = encode(version, request_id, self.asked, results)
+        if (head := self.heads.get(kind := (engine, *[array.shape for array in arrays]))) is None:
+            whole = encode(version, engine, request_id, self.asked, results)
             self.heads.clear()
-            self.heads[shapes] = Answer(whole.parts[:1], whole.headers)
+            self.heads[kind] = Answer(whole.parts[:1], whole.headers)
             return whole
         return Answer([*head.parts, *map(tensors.to_bytes, arrays)], head.headers)
 
@@ -223,6 +223,7 @@ def asked_outputs(request: InferenceRequest, names: Collection[str]) -> dict[str
 
 def encode(
     version: Version,
+    engine: str,
     request_id: str | None,
     asked: Mapping[str, Asked],
     results: Arrays,
@@ -243,7 +244,7 @@ def encode(
             entries.append(f'{head},"data":[{tensors.to_text(array)}]}}')
     named = "" if request_id is None else f'"id":{_dumps(request_id)},'
     start = f'{{"model_name":{_dumps(version.model)},"model_version":"{version.version}",{named}'
-    text = f'{start}"outputs":[{",".join(entries)}]}}'.encode()
+    text = f'{start}"parameters":{{"engine":"{engine}"}},"outputs":[{",".join(entries)}]}}'.encode()
     if not blobs:
         return Answer([text], [(b"content-type", b"application/json")])
     return Answer(

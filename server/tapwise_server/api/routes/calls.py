@@ -104,19 +104,23 @@ class Calls:
         known = request.checked.get(model.identity) if request and verb == "infer" else None
         if request and known and known.size == content.size:
             results = await self._scheduler.run(model, known.key, known.inputs(content), context)
-            ran, answer = time.monotonic(), known.answer(model.version, request.id, results)
+            ran, answer = time.monotonic(), known.answer(model.version, context.engine, request.id, results)
         elif request is None or (verb == "infer" and any(e.datatype == "BYTES" for e in request.inputs)):
             answer = await files.answer(self._files, model, context, exchange, request, content)
             ran = time.monotonic()
         else:
             ran, answer = await self._of_tensors(model, verb, request, content, context)
+        answer = Answer(answer.parts, [*answer.headers, (b"tapwise-engine", context.engine.encode())])
         if encoding := exchange.wanted_encoding():
             answer = await self._aside(answer.compressed, encoding)
         now = time.monotonic()
         decoding = max(0, ran - arrived - context.waited - context.computed)
-        model.metrics.answered(decoding, context.waited, context.computed, now - ran, now - arrived)
+        model.metrics.answered(
+            context.engines, decoding, context.waited, context.computed, now - ran, now - arrived
+        )
         if tracing.tracer is not None:
-            tracing.describe({"tapwise.model": model.version.model, "tapwise.version": model.version.version})
+            about = {"model": model.version.model, "version": model.version.version, "engine": context.engine}
+            tracing.describe({f"tapwise.{name}": value for name, value in about.items()})
             seconds = (decoding, context.waited, context.computed, now - ran)
             for stage, (start, end) in zip(
                 STAGES, pairwise(accumulate(seconds, initial=arrived)), strict=False
@@ -145,6 +149,7 @@ class Calls:
         encode = partial(
             messages.encode,
             model.version,
+            context.engine,
             request.id,
             call.asked,
             results,

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 import numpy as np
 
 from tapwise_export.errors import TooLargeError
-from tapwise_export.media import cases, formats
+from tapwise_export.media import cases, formats, preview
 from tapwise_export.media.codecs.decoding import MAX_SLICES
 from tapwise_export.media.formats import FORMATS, View
 from tapwise_export.media.prediction import Prediction
@@ -85,19 +85,24 @@ class _Call:
         first = next(iter(files.values()))[0]
         usual = formats.choose(offered, None, None if self.view else formats.sniff(first))
         kinds = [usual, *offered, *["json"] * (self.view is None)]
-        kind = _negotiate(exchange.header(b"accept") or "", list(dict.fromkeys(kinds)))
+        accept = exchange.header(b"accept") or ""
+        is_preview = accept == preview.MEDIA_TYPE and self.view is None
+        kind = usual if is_preview else _negotiate(accept, list(dict.fromkeys(kinds)))
 
         def encode(prediction: Prediction) -> Sequence[bytes | memoryview]:
+            if is_preview:
+                return preview.encode(prediction, kind, self.spec.input)
             if kind in offered:
                 return [prediction.encode(kind, self.view)]
             # The protocol's JSON, with the finished array as its one tensor.
             asked = {name: messages.Asked(False)}
-            return messages.encode(version, None, asked, {name: prediction.array}).parts
+            return messages.encode(version, self.context.engine, None, asked, {name: prediction.array}).parts
 
-        work = Work(self.model, self.spec, self.context, encode, self.view)
+        work = Work(self.model, self.spec, self.context, encode, "overlay" if is_preview else self.view)
         (parts,) = await self.runner.predict(work, [(_BODY, files)])
         headers = [(b"tapwise-model-version", b"%d" % version.version), (b"vary", b"Accept")]
-        return Answer(parts, [(b"content-type", FORMATS[kind].media_type.encode()), *headers])
+        media_type = preview.MEDIA_TYPE if is_preview else FORMATS[kind].media_type
+        return Answer(parts, [(b"content-type", media_type.encode()), *headers])
 
     def _case_in(self, content: Chunks, content_type: str) -> dict[str, list[bytes]]:
         names = list(self.spec.inputs)
@@ -145,7 +150,9 @@ class _Call:
         work = Work(self.model, self.spec, self.context, encode, self.view)
         results = np.array(await self.runner.predict(work, named), object)
         outputs = {name: results.reshape(entries[0].shape)}
-        return await self.runner.in_thread(messages.encode, self.model.version, request.id, asked, outputs)
+        return await self.runner.in_thread(
+            messages.encode, self.model.version, self.context.engine, request.id, asked, outputs
+        )
 
 
 def _flags(exchange: Exchange) -> dict[str, bool]:

@@ -72,11 +72,16 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         return {"model_stats": [each.to_json() | {"name": request.path_params["name"]} for each in found]}
 
     @of_a_version("/ready", schemas.Readiness, responses={503: {"model": schemas.Readiness | schemas.Error}})
-    async def model_ready(version: Annotated[Version, Depends(version_of)]) -> Any:
-        """Starts loading the version, and answers 503 until its declared shapes are compiled and warm."""
+    async def model_ready(version: Annotated[Version, Depends(version_of)], wait: bool = False) -> Any:
+        """Starts loading the version, and answers 503 until its declared shapes are compiled and warm.
+
+        With `wait`, it waits for that as long as a request would, and an unloaded model answers 409.
+        """
         try:
-            await models.get(version, _READY_SECONDS)
+            await models.get(version, services.settings.deadline_seconds if wait else _READY_SECONDS)
         except (UnavailableError, ConflictError) as error:
+            if wait and isinstance(error, ConflictError):
+                raise
             return JSONResponse(
                 {"name": version.model, "ready": False, "error": str(error)}, 503, {"Retry-After": "2"}
             )

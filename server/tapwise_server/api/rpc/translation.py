@@ -131,6 +131,7 @@ def _inference_response(answer: Answer) -> bytes:
     message = MESSAGES["ModelInferResponse"](
         model_name=data["model_name"], model_version=data["model_version"], id=data.get("id")
     )
+    message.parameters.add(key="engine").value.string_param = data["parameters"]["engine"]
     for entry in data["outputs"]:
         message.outputs.add(name=entry["name"], datatype=entry["datatype"], shape=entry["shape"])
     fields = (part for blob in blobs for part in (_RAW_OUTPUT_TAG, _varint(len(blob)), blob))
