@@ -41,7 +41,9 @@ def push(
     processing: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For an ONNX file: as `export` takes it.")
     ] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for its export and its compiles.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait until it is exported, compiled and loaded.")
+    ] = False,
     url: Url = None,
     token: Token = None,
     json: AsJson = False,
@@ -51,7 +53,7 @@ def push(
     Example: tapwise push unet --shape x=1,3,512,512 --wait
     """
     from tapwise.cli.jobs import wait_for
-    from tapwise.http import transfers
+    from tapwise.http import readiness, transfers
     from tapwise_export.format import documents
 
     remote, path = options.connect(context), path.expanduser()
@@ -70,8 +72,10 @@ def push(
     compiles = f" Compile jobs: {', '.join(version['jobs'])}" * bool(version["jobs"])
     options.say(context, version, f"Pushed {version['name']}@{version['version']}.{compiles}")
     sys.stdout.flush()
-    for job in version["jobs"] if wait else ():
-        wait_for(remote, job)
+    if wait:
+        for job in version["jobs"]:
+            wait_for(remote, job)
+        readiness.wait_until_ready(remote, version["name"], version["version"])
 
 
 @app.callback(invoke_without_command=True)

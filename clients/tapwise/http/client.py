@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from tapwise.http import arrays, transfers, wire
+from tapwise.http import arrays, readiness, transfers, wire
 from tapwise.http.jobs import Job
 from tapwise.http.remote import RETRIES, TIMEOUT_SECONDS, Remote
 from tapwise.http.routes import model_route, pinned_route, route, split, version_route
@@ -142,7 +142,7 @@ class Client:
         processing: Mapping[str, Any] | None = None,
         wait: bool = False,
     ) -> Version:
-        """Make a bundle or an ONNX file a model's next version. With `wait`, it is compiled on return.
+        """Make a bundle or an ONNX file a model's next version. With `wait`, it is loaded on return.
 
         `inputs`, `engine`, `widen` and `processing` are for an ONNX file, whose export this waits for.
         """
@@ -152,8 +152,10 @@ class Client:
         made = transfers.push(self._remote, path, name, given.query())
         if made.get("kind") == "export":
             made = transfers.exported(self._remote, Job(self._remote, made).wait())
-        for job in made["jobs"] if wait else ():
-            self.job(job).wait()
+        if wait:
+            for job in made["jobs"]:
+                self.job(job).wait()
+            readiness.wait_until_ready(self._remote, made["name"], made["version"])
         return Version.from_json(made)
 
     def models(self) -> list[str]:

@@ -49,7 +49,7 @@ def test_only_a_changed_folder_changes_what_its_name_means(services, scalers, tm
     push(second)
     assert started(services, first) == 2
     assert [started(services, bundle) for bundle in (second, first, first)] == [2, 1, 1]
-    assert services.store.registry.meant("scaler").version == 1  # also for a server with no folder
+    assert services.store.registry.get("scaler").version == 1  # also for a server with no folder
     push(second)
     assert started(services, first) == 3
     services.store.registry.delete("scaler", 1)

@@ -150,6 +150,7 @@ class InferenceResponse(_Exact):
     model_name: str
     model_version: str
     id: str | None = None
+    parameters: dict[str, str] = Field(description="`engine` is what ran it: `xla` or `onnxruntime`.")
     outputs: list[ResponseOutput]
 
 
