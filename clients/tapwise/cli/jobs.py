@@ -96,7 +96,7 @@ def save_output(context: typer.Context, remote: "Remote", job_id: str, folder: P
         entries = transfers.download_output(remote, job_id, folder, progress)
     failed = {entry["input"]: entry["error"] for entry in entries if "error" in entry}
     written = [str(folder / entry["result"]) for entry in entries if "result" in entry]
-    report = {"job": job_id, "model": _subject(job), "written": written, "failed": failed}
+    report = {"job": job_id, "model": _model(job), "written": written, "failed": failed}
     options.say(context, report, f"Wrote {len(written)} files to {folder}, with {report['model']}.")
     for name, why in sorted(failed.items()):
         typer.echo(f"error: {name}: {why}", err=True)
@@ -141,6 +141,9 @@ def show_job(context: typer.Context, job: Mapping[str, Any]) -> None:
     print(f"Job {job['id']}, {job['kind']} {_subject(job)}: {job['state']}, {_progress(job)}")
     if why := _why(job):
         print(why)
+    if job["state"] in ("cancelled", "failed") and (saved := job.get("checkpoint_step")) is not None:
+        start = f"from its checkpoint at step {saved}" if saved else "from the start, as it has no checkpoint"
+        print(f"`tapwise jobs resume {job['id']}` would go on {start}.")
     if job["result"] and "executables" in job["result"]:
         print()
         compile_report.show(job["result"]["executables"])
@@ -155,10 +158,14 @@ def show_job(context: typer.Context, job: Mapping[str, Any]) -> None:
         print(f"Published {job['result']['model']}@{job['result']['version']}")
 
 
+def _model(job: Mapping[str, Any]) -> str:
+    request = job["request"]
+    return f"{request['model']}@{request['version']}" if "version" in request else str(request["model"])
+
+
 def _subject(job: Mapping[str, Any]) -> str:
     request = job["request"]
-    version = f"@{request['version']}" if "version" in request else ""
-    return f"{request['model']}{version} {request.get('target', '')}".strip()
+    return f"{_model(job)} {request.get('target') or request.get('device') or ''}".strip()
 
 
 def _progress(job: Mapping[str, Any]) -> str:

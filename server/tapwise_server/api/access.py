@@ -22,7 +22,7 @@ _RULES = [
         ("GET", r"/v2/health/(live|ready)|/docs|/docs/static/[^/]+|/openapi\.json", ANYONE),
         ("GET", r"/|/console/[^/]+", ANYONE),
         ("POST", r"/v2/models/.*/backward", "train"),
-        ("GET", r"/api/v1/models/[^/]+/versions/[^/]+/(weights|bundle)", "train"),
+        ("GET", r"/api/v1/models/[^/]+/versions/[^/]+/(weights|bundle|scores)", "train"),
         ("GET", r"/v2(/.*)?|/metrics|/api/v1/models(/.*)?", ANY_TOKEN),
         ("POST", r"/v2/repository/index", ANY_TOKEN),
         (None, r"/api/v1/(datasets|devices|jobs|workers)(/.*)?", "train"),

@@ -21,7 +21,7 @@ def explained(database: Database, found: Sequence[Job]) -> list[Job]:
     if not (queues := {job.queue for job in found if job.state in ACTIVE}):
         return found
     living = WorkerRegistry(database).living()
-    active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state, jobs.c.worker)
+    active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state)
     others = database.rows(active.where(jobs.c.state.in_(ACTIVE), jobs.c.queue.in_(queues)))
     return [_with_reason(job, living, others) if job.state in ACTIVE else job for job in found]
 
@@ -36,11 +36,13 @@ def _with_reason(job: Job, living: Sequence[dict[str, Any]], active: Sequence[sa
     if not serving:
         return replace(job, waiting=routing.unserved(job.queue))
     same = [other for other in active if other.queue == job.queue]
-    running = [other.id for other in same if other.state == "running" and other.worker in serving]
+    ids = {other.id for other in same}
+    running = [each for worker in serving.values() for each in worker["jobs"] if each in ids]
     if job.waiting or len(running) < sum(_places(job.queue, worker) for worker in serving.values()):
         return job  # its worker has given a reason, or is about to start it
     ahead = sum(other.state == "queued" and other.number < job.number for other in same)
-    named = " or ".join(running[:_JOBS_NAMED]) + " or another" * (len(running) > _JOBS_NAMED)
+    distinct = list(dict.fromkeys(running))  # a job with several hosts takes a place on each
+    named = " or ".join(distinct[:_JOBS_NAMED]) + " or another" * (len(distinct) > _JOBS_NAMED)
     behind = f", behind {ahead} other queued job{'s' * (ahead > 1)}" if ahead else ""
     return replace(job, waiting=f"it waits for job {named} to end{behind}")
 

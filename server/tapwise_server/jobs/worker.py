@@ -72,7 +72,7 @@ class Worker:
             devices=[each.target.name for found in accelerators.values() for each in found],
             queues=listening,
         )
-        self._settings = settings
+        self._settings, self._cards = settings, [card for found in accelerators.values() for card in found]
         self._lease, self._store = settings.lease_seconds, Store(settings)
         self._store.prepare()
         engine.migrate(self._store.database)
@@ -84,7 +84,7 @@ class Worker:
     def run(self, stop: threading.Event, ready: Callable[[], None] = lambda: None) -> None:
         """Work until `stop` is set. Running jobs then go back to their queues."""
         supervisor.warm_up()
-        self._workers.beat(self.info, self._lease)  # first, so that no job is ever held by a stranger
+        self._workers.beat(self.info, self._lease, self._cards)  # first, so that no stranger holds a job
         stop_tracing = tracing.start(self._settings, "tapwise-worker")
         try:
             self._launch()
@@ -128,7 +128,7 @@ class Worker:
         reachable = True
         while not stop.wait(self._lease / BEATS_A_LEASE):
             try:
-                self._workers.beat(self.info, self._lease)
+                self._workers.beat(self.info, self._lease, self._cards)
                 now = time.monotonic()
                 if not reachable or now - last_beat > self._lease / 2:
                     unbroken_since = now

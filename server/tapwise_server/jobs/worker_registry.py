@@ -1,12 +1,15 @@
 """The workers, and their heartbeats on the database's clock."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
+from tapwise_export.hardware import leases
+from tapwise_export.hardware.machine import Accelerator
 from tapwise_server.store.database import Database
-from tapwise_server.store.tables import jobs, workers
+from tapwise_server.store.tables import jobs, seats, workers
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,20 @@ class WorkerRegistry:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def beat(self, info: WorkerInfo, lease: float) -> None:
+    def beat(self, info: WorkerInfo, lease: float, cards: Sequence[Accelerator] = ()) -> None:
         """Each worker states its own lease, so workers with different settings do not evict each other."""
         now = self._database.now
-        insert = self._database.insert(workers).values(**asdict(info), started_at=now, expires_at=now + lease)
-        self._database.write(
-            insert.on_conflict_do_update(index_elements=["id"], set_={"expires_at": now + lease})
-        )
+        news = {"expires_at": now + lease, "cards": [asdict(card) for card in leases.usage(cards)]}
+        insert = self._database.insert(workers).values(**asdict(info), **news, started_at=now)
+        self._database.write(insert.on_conflict_do_update(index_elements=["id"], set_=news))
 
     def living(self) -> list[dict[str, Any]]:
         query = workers.select().where(workers.c.expires_at > self._database.now).order_by(workers.c.id)
-        running = self._database.rows(sa.select(jobs.c.id, jobs.c.worker).where(jobs.c.state == "running"))
+        led = sa.select(jobs.c.id, jobs.c.worker).where(jobs.c.state == "running")
+        seated = sa.select(jobs.c.id, seats.c.worker).where(
+            jobs.c.state == "running", seats.c.job == jobs.c.id, seats.c.delivery == jobs.c.delivery
+        )
+        running = self._database.rows(led.union(seated))
         return [
             {**row._asdict(), "jobs": [job.id for job in running if job.worker == row.id]}
             for row in self._database.rows(query)

@@ -68,8 +68,8 @@ def routes(services: Services, closing: threading.Event) -> APIRouter:
 
     @router.post("/jobs/{job}/cancel", response_model=Job)
     def cancel_job(job: str) -> Any:
-        """Ends its process."""
-        return job_queue.cancel(job)
+        """Ends its process. A training job loses the steps after its `checkpoint_step`."""
+        return job_queue.get(job_queue.cancel(job).id)
 
     @router.post("/jobs/{job}/resume", response_model=Job)
     def resume_job(request: Request, job: str) -> Any:
@@ -118,7 +118,7 @@ async def _events(
             if job.state not in ACTIVE:
                 return
             if after == job.events and job.waiting not in (None, waiting):
-                waiting = job.waiting  # that no worker can take it is not stored, and so has no id
+                waiting = job.waiting  # a reason that is worked out is not stored, and so has no id
                 data = {"state": job.state, "progress": job.progress, "waiting": waiting}
                 yield f"event: waiting\ndata: {json.dumps(data)}\n\n"
         if time.monotonic() - spoke > _KEEP_ALIVE_SECONDS:

@@ -53,7 +53,7 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
     own_cards = cards.available(services.settings, services.settings.device)
 
     def names_of(name: str) -> list[Name]:
-        bare = registry.meant(model := registry.get(name).model)
+        bare = registry.get(model := registry.get(name).model)
         aliased = [(alias, registry.get(model, number)) for alias, number in registry.aliases(model).items()]
         return [_name(models, alias, version) for alias, version in [(None, bare), *aliased]]
 
