@@ -24,6 +24,7 @@ def export(
     weights: Any = None,
     weights_prefix: str | None = None,
     trust_pickle: bool = False,
+    classes: Sequence[str] | None = None,
     processing: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     formats: Sequence[str] = ("onnx", "stablehlo"),
     engine: str = "xla",
@@ -49,6 +50,8 @@ def export(
             JAX function, the pytree that it takes as its first argument.
         weights_prefix: where in that file the model is, if it holds several, such as `"ema"`.
         trust_pickle: let that file run code as it loads.
+        classes: the names of new classes, for an `hf:` model or for `weights` that have another head. The
+            head is made afresh, the other weights are kept, and a warning names the new tensors.
         processing: how files become tensors and back: a mapping, or a YAML or JSON file.
         formats: the files to write for other runtimes. One that cannot be written is an error.
         engine: for an ONNX file, `"onnxruntime"` makes a bundle that ONNX Runtime runs in XLA's place.
@@ -71,6 +74,7 @@ def export(
         weights=weights,
         weights_prefix=weights_prefix,
         trust_pickle=trust_pickle,
+        classes=classes,
         processing=read_processing(processing),
         formats=[formats] if isinstance(formats, str) else formats,
         engine=engine,

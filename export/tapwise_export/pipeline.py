@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,11 @@ from tapwise_export.allocator import collecting_rarely, give_back
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler.program import Gradients, Program
 from tapwise_export.errors import ExportError, summary
-from tapwise_export.format import storage
+from tapwise_export.format import class_names, storage
 from tapwise_export.format.manifest import GRAPH, ONNX, TRAIN_GRAPH, StableHloFile, Status
 from tapwise_export.format.storage import Arrays
 from tapwise_export.format.stored_bundle import StoredBundle
-from tapwise_export.media.processing import Processing, Suggested
+from tapwise_export.media.processing import Processing, Suggested, merged
 from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.sources.axes import apply_limits
 from tapwise_export.sources.onnx.engine import OnnxRuntimeModel
@@ -28,6 +29,7 @@ from tapwise_export.verify.source import Capture, Source
 from tapwise_export.verify.verifier import Verifier
 from tapwise_export.writers import bundle, stablehlo
 from tapwise_lowering.errors import InputError, TapwiseError
+from tapwise_lowering.ir.dtypes import is_float
 from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.ir.signature import check_names
 
@@ -41,6 +43,8 @@ def export(model: Any, path: Path, options: Options) -> Bundle:
     check_names("format", options.formats, FORMATS, complete=False)
     if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
         raise InputError(f"tolerance must be a number from 0 up, got {options.tolerance}")
+    if options.classes is not None:
+        options = replace(options, classes=class_names.parse(options.classes, "--classes (classes=)"))
     unfinished = None if options.quick or options.force else completion.unfinished_at(path)
     replaces = options.force or unfinished is not None
     storage.check_destination(path, replaces)
@@ -77,6 +81,8 @@ def _write(source: Source, folder: Path, options: Options, unfinished: StoredBun
     if unfinished is not None:
         completion.check_same_model(unfinished, capture)
         processing = processing if options.processing else unfinished.manifest.processing or processing
+    if options.classes is not None:
+        processing = _with_classes(processing, options.classes, capture.graph)
     if processing is not None and not isinstance(processing, Suggested):
         # Before the long part. The guards are not yet widened, so its own sizes must wait.
         early = Processing.from_json(processing)
@@ -122,9 +128,28 @@ def _write(source: Source, folder: Path, options: Options, unfinished: StoredBun
         stablehlo=files,
         train_graph=train_graph,
         processing=processing,
+        classes=None if options.classes is None else list(options.classes),
         fixed_inputs={name: array.tolist() for name, array in capture.fixed_inputs.items()},
     )
     bundle.finish(folder, manifest, capture.weights, verifier.sample, gradients)
+
+
+def _with_classes(
+    processing: Mapping[str, Any] | None, classes: Sequence[str], graph: Graph
+) -> Mapping[str, Any] | None:
+    """The processing with these names, if the model has so many classes."""
+    kind = processing and Processing.from_json(processing).output.kind
+    # A detector may add a class, and a mask's one channel may have two names.
+    counts = {len(classes), len(classes) + (kind == "boxes"), len(classes) - (kind == "mask")}
+    if not any(counts.intersection(y.shape[1:]) or not is_float(y.dtype) for y in graph.outputs):
+        raise InputError(
+            f"--classes names {len(classes)} classes, but the model gives {graph.outputs[0].describe()}. "
+            f"Build the model with {len(classes)}, or give its factory a parameter `num_classes`."
+        )
+    if processing is None:
+        return None
+    named = merged(processing, {"output": {"classes": classes}})
+    return Suggested(named) if isinstance(processing, Suggested) else named
 
 
 def _write_stablehlo(

@@ -32,6 +32,13 @@ def export(
     trust_pickle: Annotated[
         bool, typer.Option("--trust-pickle", help="Let that file run code as it loads.")
     ] = False,
+    classes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME,NAME",
+            help="New classes, for an hf: model or for --weights with another head. The head is made afresh.",
+        ),
+    ] = None,
     sample: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Verify on this: .npy, .npz, safetensors or a picture."),
@@ -82,6 +89,7 @@ def export(
             weights=weights,
             weights_prefix=weights_prefix,
             trust_pickle=trust_pickle,
+            classes=classes,
             processing=library.read_processing(processing),
             formats=[name.strip().lower() for name in formats.split(",") if name.strip()],
             engine=engine,

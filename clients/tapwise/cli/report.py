@@ -12,6 +12,8 @@ from tapwise_export.format.storage import Arrays
 from tapwise_export.reference.comparison import describe
 from tapwise_lowering.ir.expressions import render
 
+_CLASSES_SHOWN = 10
+
 
 def show(
     bundle: Bundle, as_json: bool, seconds: Mapping[str, float] | None = None, with_strategies: bool = False
@@ -45,6 +47,9 @@ def _lines(bundle: Bundle) -> Iterator[str]:
     if spec := bundle.processing_spec:
         size = "" if spec.input.fit in ("pad", "none") else f" to {list(spec.size)}"
         yield f"Files    {spec.input.fit}{size}; {spec.output.kind} as {', '.join(spec.formats)}"
+    if names := (spec and spec.output.classes) or manifest.classes:
+        more = f" and {len(names) - _CLASSES_SHOWN} more" * (len(names) > _CLASSES_SHOWN)
+        yield f"Classes  {', '.join(names[:_CLASSES_SHOWN])}{more}"
     roles = ", ".join(
         f"{count} {role}" for role, count in Counter(w.role for w in manifest.weights.values()).items()
     )

@@ -95,6 +95,8 @@ class Manifest:
     """What runs the model. ONNX Runtime runs model.onnx, and the graph then holds only the signature."""
     fixed_inputs: dict[str, Any] = field(default_factory=dict)
     """Inputs of an ONNX file that decide shapes → the values that the bundle was made for."""
+    classes: list[str] | None = None
+    """The names that a model was given with new classes. A model with no processing has them only here."""
 
     @property
     def is_compiled(self) -> bool:

@@ -38,6 +38,7 @@ class Options:
     weights: Any = None
     weights_prefix: str | None = None
     trust_pickle: bool = False
+    classes: Sequence[str] | None = None
     processing: Mapping[str, Any] | None = None
     formats: Sequence[str] = FORMATS
     engine: str = XLA

@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     module: str
     """In this package. It has `open_source(model, options)`."""
     accepts: Callable[[Any], bool]
-    takes: Collection[str] = ("weights",)
+    takes: Collection[str] = ("weights", "classes")
     """Of the options that not every source takes."""
     runs_code: bool = True
 
@@ -54,8 +54,8 @@ def open_source(model: Any, options: Options) -> Source | OnnxRuntimeModel:
     if options.uploaded and (kind is None or kind.runs_code):
         raise InputError(f"an upload must be {' or '.join(k.name for k in KINDS if not k.runs_code)}")
     if kind is None and isinstance(model, str | os.PathLike):
-        _check_options(options, "a factory", ("weights",))  # before the user's code takes its time
-        kind = _select(model := load_factory(os.fspath(model)))
+        _check_options(options, "a factory", ("weights", "classes"))  # before the user's code takes its time
+        kind = _select(model := load_factory(os.fspath(model), options.classes))
     if kind is None:
         *others, last = (each.name for each in KINDS)
         raise InputError(f"expected {', '.join(others)} or {last}, got {type(model).__name__}")
@@ -73,5 +73,10 @@ def _select(model: Any) -> Kind | None:
 def _check_options(options: Options, name: str, takes: Collection[str]) -> None:
     if options.weights is not None and "weights" not in takes:
         raise InputError(f"{name} holds its own weights, so it takes no --weights (weights=)")
+    if options.classes is not None and "classes" not in takes:
+        raise InputError(
+            f"{name} cannot be built with other classes, so it takes no --classes (classes=). "
+            "Export it as it is, and give its training job `head: {classes: [...]}`."
+        )
     if (options.engine != XLA and "engine" not in takes) or (options.widen and "widen" not in takes):
         raise InputError("--engine (engine=) and --widen (widen=) are for ONNX files only")

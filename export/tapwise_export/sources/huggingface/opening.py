@@ -10,7 +10,8 @@ from tapwise_export.verify.source import Source
 
 
 def open_source(name: str, options: Options) -> Source:
-    model, arguments = load_model(name), [*as_arguments(options.args), *options.kwargs.values()]
+    model = load_model(name, options.classes, reports=options.weights is None)
+    arguments = [*as_arguments(options.args), *options.kwargs.values()]
     given = [*(getattr(argument, "shape", ()) for argument in arguments), *options.shapes.values()]
     shape = tuple(given[0]) if given else ()
     first_axes = list(next(iter((options.dynamic or {}).values()), ()))

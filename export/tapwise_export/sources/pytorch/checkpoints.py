@@ -14,6 +14,7 @@ import torch
 
 from tapwise_export.compat import torch as compat
 from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources.pytorch import new_head
 from tapwise_export.sources.pytorch.tensors import copy_module
 
 _WRAPPERS = (
@@ -134,9 +135,9 @@ def _prefix(saved: Collection[str], wanted: Collection[str], path: Path) -> str:
 
 
 def with_weights(
-    model: Any, path: Path, prefix: str | None = None, trust_pickle: bool = False
+    model: Any, path: Path, prefix: str | None = None, trust_pickle: bool = False, classes: int | None = None
 ) -> torch.nn.Module:
-    """A copy of the model, with the file's weights."""
+    """A copy of the model, with the file's weights. A head for so many `classes` need not be in the file."""
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"weights can be loaded only into a torch.nn.Module, got {type(model).__name__}")
 
@@ -154,24 +155,36 @@ def with_weights(
     prefix = _prefix(saved, own, path) if prefix is None else f"{prefix.rstrip('.')}.".lstrip(".")
     given = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
     covered = {id(state[own[name]]) for name in given if name in own}  # safetensors saves a tied tensor once
+    shapes = {name: tuple(state[full].shape) for name, full in own.items()}
+    missing = [n for n in own if id(state[own[n]]) not in covered and not n.endswith("num_batches_tracked")]
+    fresh, old_head = [], []
+    if classes is not None:
+        fresh, old_head = new_head.in_checkpoint(
+            shapes, {name: tuple(tensor.shape) for name, tensor in given.items()}, missing, classes
+        )
+        given = {name: tensor for name, tensor in given.items() if name not in (*fresh, *old_head)}
     problems = {
-        "missing": [
-            n for n in own if id(state[own[n]]) not in covered and not n.endswith("num_batches_tracked")
-        ],
+        "missing": [name for name in missing if name not in fresh],
         "not in the model": [name for name in given if name not in own],
         "of another shape": [
-            f"{name} is {list(tensor.shape)}, not {list(state[own[name]].shape)}"
+            f"{name} is {list(tensor.shape)}, not {list(shapes[name])}"
             for name, tensor in given.items()
-            if name in own and tensor.shape != state[own[name]].shape
+            if name in own and tensor.shape != shapes[name]
         ],
     }
     if any(problems.values()):
         lines = [f"  {len(names)} {what}: {_listing(names)}" for what, names in problems.items() if names]
+        if classes is None and problems["of another shape"]:
+            lines.append("If only the classes differ, --classes NAME,NAME (classes=) makes the head afresh.")
         raise ExportError(
             "\n".join([f"{path} does not fit the model{f' under {prefix!r}' * bool(prefix)}:", *lines])
         )
     if outside := [name for name in saved if not name.startswith(prefix)]:
         log.warning("%s: the model is under %r, so these are left out: %s", path, prefix, _listing(outside))
+    if old_head:
+        log.warning("%s: its own head is left out: %s", path, _listing(old_head))
+    if classes is not None:
+        new_head.report(fresh, classes)
     result = copy_module(model)
     result.load_state_dict({own[name]: tensor for name, tensor in given.items()}, strict=False)
     return result

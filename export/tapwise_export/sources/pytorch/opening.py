@@ -31,7 +31,8 @@ def open_source(model: Any, options: Options) -> TorchSource:
             args, kwargs = _as_call(inputs, parameters)
     if options.weights is not None:
         file = Path(options.weights).expanduser()
-        model = checkpoints.with_weights(model, file, options.weights_prefix, options.trust_pickle)
+        count = len(options.classes) if options.classes else None
+        model = checkpoints.with_weights(model, file, options.weights_prefix, options.trust_pickle, count)
     return from_model(model, args, kwargs, dynamic)
 
 
