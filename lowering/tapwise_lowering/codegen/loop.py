@@ -14,8 +14,8 @@ from tapwise_lowering.codegen.values import Float, Index
 
 TASK = 16 << 10
 """Elements, or 64 KiB of each array."""
-MIN_ROWS = 32
-"""That a task reduces across, so that its partial result is small beside what it reads."""
+MIN_ROWS, MAX_ROWS = 32, 512
+"""That a task reduces across: its partial result is small beside its input, and gathers little rounding."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,8 @@ class Loop(Kernel):
 
     @cached_property
     def _height(self) -> int:
-        return even_part(
-            self.rows, max(TASK // max(self._chunk, self.isa.lanes), MIN_ROWS * any(self.across))
-        )
+        rows = TASK // max(self._chunk, self.isa.lanes)
+        return even_part(self.rows, min(max(rows, MIN_ROWS), MAX_ROWS) if any(self.across) else rows)
 
     @property
     def parts(self) -> int:
