@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import tapwise
 from tests.support.cluster import Cluster, command, job_process
+from tests.support.models import segmenter, segmenter_bundle
 from tests.support.pictures import photo, saved
 from tests.support.references import assert_matches, in_torch, noise
 from tests.support.services import eventually, need_compiler
@@ -18,17 +18,10 @@ COLUMNS = {"input": X, "y": (X.sum(1) > 0).astype(np.int64)}
 RECIPE = {"label": "y", "loss": "cross_entropy", "batch_size": 5}
 
 
-def segmenter():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Conv2d(4, 2, 1)).eval()
-
-
 @pytest.fixture(scope="module")
 def system(tmp_path_factory, export_once):
     """A cluster, its server's API, and a client. The model's first version is compiled."""
-    options = {"dynamic": {"input": {0: "batch"}}, "formats": ["onnx"]}
-    processing = {"input": {"fit": "resize"}, "output": {"kind": "classes"}}
-    bundle = export_once("segmenter", segmenter(), X[:2], processing=processing, **options)
+    bundle = segmenter_bundle(export_once)
     folder = tmp_path_factory.mktemp("training")
     with Cluster({"TAPWISE_DATA_DIR": str(folder / "data")}, folder) as cluster:
         cluster.worker()

@@ -1,5 +1,6 @@
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 
 class Scaler(torch.nn.Module):
@@ -23,3 +24,16 @@ class Net(torch.nn.Module):
 
     def forward(self, x):
         return self.conv(x) if self.scale == 1 else F.interpolate(self.conv(x), scale_factor=self.scale)
+
+
+def segmenter():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.Conv2d(4, 2, 1)).eval()
+
+
+def segmenter_bundle(export_once):
+    options = {"dynamic": {"input": {0: "batch"}}, "formats": ["onnx"]}
+    processing = {"input": {"fit": "resize"}, "output": {"kind": "classes"}}
+    return export_once(
+        "dropping/segmenter", segmenter(), torch.randn(2, 3, 8, 8), processing=processing, **options
+    )

@@ -59,9 +59,9 @@ class Job:
             readers = [
                 self.opened(held, p) for p in (self.plan.parts.training, self.plan.parts.validation) if p
             ]
-            return Loop(self.plan, self.trainer, readers, self.checkpoints, self.events.append).run(
-                self.bundle.weights
-            )
+            self.loop = Loop(self.plan, self.trainer, readers, self.checkpoints, self.events.append)
+            self.loop.run(self.bundle.weights)
+            return self.loop.trained(self.bundle.weights)
 
     @property
     def losses(self):

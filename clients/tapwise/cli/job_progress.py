@@ -30,7 +30,7 @@ def shown(job: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
         step = f"Step {progress['step']}/{progress['total']}"
         if event["state"] == "running" and "validation" in progress:
             console.print(f"{step}: validation {_figures(progress['validation'])}")
-        is_predicting = progress.get("stage") == "predicting"
+        is_predicting = progress.get("stage") in ("predicting", "evaluating")
         is_due = not console.is_terminal and time.monotonic() - spoke > LINE_SECONDS
         if is_due and ("loss" in progress or is_predicting):
             spoke = time.monotonic()
@@ -49,11 +49,18 @@ def outcome(result: Mapping[str, Any]) -> str:
         needs = f", with {size(peak)}" if (peak := result["peak_memory_bytes"]) else ""
         has = f" of its {size(memory)}" if (memory := result["device_memory_bytes"]) and needs else ""
         return f"A step of {result['rows']} rows fits {result['target']}{needs}{has}. It was not run."
+    version = f"{result['model']}@{result['version']}"
     measured = f"; validation {_figures(result['validation'])}" if result["validation"] else ""
-    return (
-        f"Published {result['model']}@{result['version']}, from step {result['step']}: "
-        f"loss {result['loss']:.4g}{measured}. It is {result['check']['state']}: {result['check']['reason']}."
+    lines = [f"Stopped early, after step {result['last_step']}."] if result.get("stopped_early") else []
+    lines.append(
+        f"Published {version}, from step {result['step']}: loss {result['loss']:.4g}{measured}. "
+        f"It is {result['check']['state']}: {result['check']['reason']}."
     )
+    if before := result.get("parent_validation"):
+        lines.append(f"Its parent {result['model']}@{result['parent']} had validation {_figures(before)}.")
+    if result.get("candidate"):
+        lines.append(f"It is a candidate. `tapwise models promote {version}` makes the bare name mean it.")
+    return "\n".join(lines)
 
 
 def _training(progress: Mapping[str, Any]) -> str:

@@ -18,15 +18,19 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List, follow, cancel and resume a server's jobs.\n\nExample: tapwise jobs follow ID")
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 OutputFolder = Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="For the results.")]
+Logdir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Follow a training job, and write its curves here for TensorBoard."),
+]
 
 
-def wait_for(remote: "Remote", job_id: str) -> Any:
+def wait_for(remote: "Remote", job_id: str, logdir: Path | None = None) -> Any:
     """The job, once it has succeeded. Why it waits, and what goes wrong on the way, go to standard error."""
     from tapwise.http.jobs import Job
 
     job = Job.named(remote, job_id)
     with job_progress.shown(job_id) as show:
-        for event in job.events():
+        for event in job.events(logdir):
             show(event)
     job.wait()
     return job.data
@@ -69,10 +73,15 @@ def show(
 
 @app.command()
 def follow(
-    context: typer.Context, job: JobId, url: Url = None, token: Token = None, json: AsJson = False
+    context: typer.Context,
+    job: JobId,
+    logdir: Logdir = None,
+    url: Url = None,
+    token: Token = None,
+    json: AsJson = False,
 ) -> None:
     """Wait for a job to end. The exit status is 0 only if it succeeds."""
-    show_job(context, wait_for(options.connect(context), job))
+    show_job(context, wait_for(options.connect(context), job, logdir))
 
 
 @app.command()

@@ -14,6 +14,7 @@ def train(
     context: typer.Context,
     path: Annotated[Path, typer.Argument(metavar="JOB.yaml", help="Its paths count from its own folder.")],
     follow: Annotated[bool, typer.Option("--follow", help="Show progress until the job ends.")] = False,
+    logdir: jobs.Logdir = None,
     url: Url = None,
     token: Token = None,
     json: AsJson = False,
@@ -26,9 +27,11 @@ def train(
     from tapwise.http.jobs import Job
 
     remote, fields = options.connect(context), job_files.read(path)
+    if logdir:  # before the job exists, in case the folder cannot be made
+        logdir.expanduser().mkdir(parents=True, exist_ok=True)
     fields = job_files.with_datasets(fields, path.expanduser().parent, lambda p: upload_from(remote, p)["id"])
     job = Job.submit(remote, fields).data
-    if follow:
+    if follow or logdir:
         typer.echo(f"Job {job['id']} is queued. It goes on if this command is stopped.", err=True)
-        job = jobs.wait_for(remote, job["id"])
+        job = jobs.wait_for(remote, job["id"], logdir)
     jobs.show_job(context, job)

@@ -12,6 +12,7 @@ from typing import Any, Self
 from tapwise.errors import JobError, UnavailableError
 from tapwise.http.remote import Remote
 from tapwise.http.routes import route
+from tapwise_lowering.errors import InputError
 
 ACTIVE = ("queued", "running")
 AWAY_SECONDS = 60
@@ -81,8 +82,30 @@ class Job:
         self.wait()
         return transfers.download_output(self._remote, self.id, Path(folder).expanduser())
 
-    def events(self) -> Iterator[dict[str, Any]]:
-        """Each event once, from the first until the job has ended. It outlasts a restart of the server."""
+    def events(self, logdir: str | os.PathLike[str] | None = None) -> Iterator[dict[str, Any]]:
+        """Each event once, from the first until the job has ended. It outlasts a restart of the server.
+
+        With `logdir`, a training job's curves are written there for TensorBoard as the events pass.
+        """
+        return self._events() if logdir is None else self._logged(Path(logdir).expanduser())
+
+    def _logged(self, folder: Path) -> Iterator[dict[str, Any]]:
+        from tapwise_server.api.protocol.tensorboard import EventFile  # slow to import
+
+        if self.data["kind"] != "train":
+            raise InputError(
+                f"job {self.id} is of the kind {self.data['kind']}, and only training has curves"
+            )
+        curves = EventFile(self.id, self.data["created_at"])
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / curves.name).open("wb") as file:
+            file.write(curves.header)
+            for event in self._events():
+                file.write(curves.records(event))
+                file.flush()
+                yield event
+
+    def _events(self) -> Iterator[dict[str, Any]]:
         last, heard = "0", None
         while True:
             try:

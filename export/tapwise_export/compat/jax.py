@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 from jax.experimental import serialize_executable
-from jax.extend.backend import get_compile_options
+from jax.extend.backend import get_compile_options, register_backend_factory
 
 
 def deserialize_on(device: Any, native: bytes, in_tree: Any, out_tree: Any) -> Any:
@@ -26,3 +28,14 @@ class _Unpickler(serialize_executable._JaxPjrtUnpickler):
             options = get_compile_options(1, 1, np.array([[device.id]]))
             return self.backend.deserialize_executable(pid[1], self.execution_devices, options)
         return device if pid[0] == "device" else super().persistent_load(pid)  # type: ignore[no-untyped-call]
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Have Gloo listen on this address. JAX has no setting for it, and takes that of the host's name."""
+
+    def client() -> Any:
+        return xla_bridge.make_cpu_client(
+            _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+        )
+
+    register_backend_factory("cpu", client, priority=0, fail_quietly=False)

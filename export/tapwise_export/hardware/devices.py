@@ -37,7 +37,10 @@ class Device:
 
     @property
     def handles(self) -> list[Any]:
-        return jax.devices(self.target.platform)[: self.count] if self.attached else [_stand_in(self.target)]
+        """This host's own."""
+        if not self.attached:
+            return [_stand_in(self.target)]
+        return jax.local_devices(backend=self.target.platform)[: self.count]
 
     @property
     def handle(self) -> Any:
@@ -104,7 +107,7 @@ def opened(lease: Lease, count: int | None = 1) -> Device:
 
 
 def _counted(device: Device, count: int | None) -> Device:
-    found = len(jax.devices(device.target.platform))
+    found = len(jax.local_devices(backend=device.target.platform))
     if count and count > found:
         raise InputError(
             f"devices: {count} are asked for, and this machine has {found} of {device.target.name}"

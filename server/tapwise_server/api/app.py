@@ -9,7 +9,16 @@ from fastapi_offline import FastAPIOffline
 from tapwise_server.api import errors, openapi
 from tapwise_server.api.access import Access
 from tapwise_server.api.gateway import Gateway
-from tapwise_server.api.routes import datasets, inference, jobs, operations, registry, status, uploads
+from tapwise_server.api.routes import (
+    datasets,
+    inference,
+    jobs,
+    operations,
+    registry,
+    status,
+    tensorboard,
+    uploads,
+)
 from tapwise_server.api.routes.calls import Calls
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving.model_cache import ModelCache
@@ -33,6 +42,7 @@ def build_app(services: Services, models: ModelCache, pages: APIRouter) -> Gatew
     app.include_router(registry.routes(services, models))
     app.include_router(jobs.routes(services, models.shutdown.begun))
     app.include_router(datasets.routes(services))
+    app.include_router(tensorboard.routes(services))
     app.include_router(operations.routes(services, models.metrics))
     app.include_router(status.routes(services, models))
     app.include_router(pages)

@@ -27,7 +27,9 @@ from tapwise_server import tracing
 from tapwise_server.errors import StoreError
 from tapwise_server.jobs import routing
 from tapwise_server.jobs.context import Context
+from tapwise_server.jobs.distributed import HostLostError
 from tapwise_server.jobs.records import Attempt, Job
+from tapwise_server.jobs.seats import Host
 from tapwise_server.settings import Settings
 from tapwise_server.store.database import Outage
 from tapwise_server.store.store import Store
@@ -43,10 +45,11 @@ class Task:
     job: Job
     lease: Lease | None
     log: Path
+    host: Host | None = None
 
 
 def main(task: Task, pipe: Connection) -> None:
-    """Sends ("update", fields) any number of times, then one of "result", "error", "memory", "outage"."""
+    """Sends ("update", fields) any number of times, and then how the job ended, as an `Outcome`."""
     _isolate(task)
     try:
         with device_memory_for("this job"):
@@ -55,6 +58,8 @@ def main(task: Task, pipe: Connection) -> None:
         pipe.send(("memory", str(error), "too_large", getattr(error, "needed", None)))
     except Outage as error:
         pipe.send(("outage", f"the database failed: {summary(error, lines=1)}"))
+    except HostLostError as error:
+        pipe.send(("lost", str(error)))
     except StoreError as error:
         pipe.send(("outage", str(error)))
     except (TapwiseError, OSError) as error:
@@ -73,7 +78,9 @@ def _run(task: Task, pipe: Connection) -> Any:
         raise TapwiseError(f"this worker's release knows no {job.kind} jobs. Upgrade it, and resume the job.")
     tracing.follow(job.traceparent)
     attempt = Attempt(job.id, job.delivery)
-    context = Context(Store(task.settings), attempt, task.lease, lambda f: pipe.send(("update", f)))
+    context = Context(
+        Store(task.settings), attempt, task.lease, lambda f: pipe.send(("update", f)), task.host
+    )
     return KINDS[job.kind].run(job.request, context)
 
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from tapwise_export.hardware.leases import Lease
 from tapwise_server.jobs.records import Attempt
+from tapwise_server.jobs.seats import Host
 from tapwise_server.store.store import Store
 from tapwise_server.store.tables import claims, jobs
 
@@ -25,6 +26,8 @@ class Context:
     """The cards that the worker holds for this job."""
     tell: Callable[[dict[str, Any]], None]
     """Sets fields of the job."""
+    host: Host | None = None
+    """None if the job has no other hosts."""
 
     @property
     def fence(self) -> sa.Executable:

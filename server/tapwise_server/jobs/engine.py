@@ -1,5 +1,7 @@
 """DBOS, as Tapwise sets it up."""
 
+import uuid
+
 from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy import Connection
 
@@ -46,11 +48,22 @@ class Dispatcher:
             lazy=True,
         )
 
-    def send(self, connection: Connection, queue: str, job: str, attempt: int, delay: float = 0) -> None:
-        """In the transaction that makes the job's row wait for it, so that neither is ever alone."""
+    def send(
+        self,
+        connection: Connection,
+        queue: str,
+        job: str,
+        attempt: int,
+        delay: float = 0,
+        again: bool = False,
+    ) -> None:
+        """In the transaction that makes the job's row wait for it, so that neither is ever alone.
+
+        An attempt with several hosts is sent `again` for each further one.
+        """
         options: EnqueueOptions = {
             "workflow_name": WORKFLOW,
-            "workflow_id": f"{job}.{attempt}",
+            "workflow_id": f"{job}.{attempt}" + f".{uuid.uuid4().hex}" * again,
             "queue_name": queue,
             "app_version": _VERSION,
         }

@@ -23,7 +23,7 @@ _LOG_TAIL = 1 << 16
 
 
 class Outcome(NamedTuple):
-    kind: Literal["update", "result", "error", "memory", "outage", "crash", "interrupted"]
+    kind: Literal["update", "result", "error", "memory", "outage", "crash", "lost", "interrupted"]
     value: Any = None
     error_type: str | None = None
     needed: int | None = None

@@ -8,7 +8,7 @@ from tapwise_server.jobs import records
 from tapwise_server.jobs.queue import JobQueue
 from tapwise_server.jobs.records import ACTIVE, Attempt, Job
 from tapwise_server.store.database import Database
-from tapwise_server.store.tables import jobs, workers
+from tapwise_server.store.tables import jobs, seats, workers
 
 MAX_CRASHES = 3
 
@@ -30,7 +30,7 @@ class Transitions:
                     self._database, connection, job, state="running", worker=worker, started_at=now
                 )
             if job is not None and job.worker != worker:  # DBOS took this attempt from a dead worker
-                self._crashed(connection, job, _died(job))
+                self._crashed(connection, job, _died(job.worker))
                 return None
             return job
 
@@ -51,11 +51,15 @@ class Transitions:
                 self._crashed(connection, job, cause)
 
     def take_over(self) -> None:
-        """Every job whose worker is not alive, even one that has left the registry altogether."""
-        alive = sa.exists().where(workers.c.id == jobs.c.worker, workers.c.expires_at > self._database.now)
-        query = jobs.select().where(jobs.c.state == "running", ~alive)
-        for job in (Job(**row._asdict()) for row in self._database.rows(query)):
-            self.crashed(Attempt(job.id, job.delivery), _died(job))
+        """Every job with a worker that is not alive, even one that has left the registry altogether."""
+        seated = (seats.c.job == jobs.c.id) & (seats.c.delivery == jobs.c.delivery)
+        worker = sa.func.coalesce(seats.c.worker, jobs.c.worker)
+        alive = sa.select(workers.c.id).where(workers.c.expires_at > self._database.now)
+        running = sa.select(jobs.c.id, jobs.c.delivery, worker).outerjoin(seats, seated)
+        for job, number, dead in self._database.rows(
+            running.where(jobs.c.state == "running", worker.not_in(alive))
+        ):
+            self.crashed(Attempt(job, number), _died(dead))
 
     def _crashed(self, connection: sa.Connection, job: Job, cause: str) -> None:
         crashes = job.crashes + 1
@@ -66,5 +70,5 @@ class Transitions:
             records.change(self._database, connection, job, state="failed", crashes=crashes, error=error)
 
 
-def _died(job: Job) -> str:
-    return f"its worker {job.worker} stopped answering"
+def _died(worker: str | None) -> str:
+    return f"its worker {worker} stopped answering"

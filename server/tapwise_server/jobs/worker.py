@@ -20,6 +20,7 @@ from tapwise_server import tracing
 from tapwise_server.errors import UnavailableError
 from tapwise_server.jobs import cards, engine, routing, supervisor
 from tapwise_server.jobs.executor import JobExecutor
+from tapwise_server.jobs.gang import Gangs
 from tapwise_server.jobs.queue import JobQueue
 from tapwise_server.jobs.records import Attempt
 from tapwise_server.jobs.transitions import Transitions
@@ -79,7 +80,10 @@ class Worker:
         self._job_queue = JobQueue(self._store.database)
         self._workers = self._job_queue.worker_registry
         self._transitions = Transitions(self._store.database, self._job_queue)
-        self._executor = JobExecutor(self.info.id, settings, self._store, self._transitions, accelerators)
+        gangs = Gangs(self.info.id, self._store.database, self._job_queue)
+        self._executor = JobExecutor(
+            self.info.id, settings, self._store, self._transitions, gangs, accelerators
+        )
 
     def run(self, stop: threading.Event, ready: Callable[[], None] = lambda: None) -> None:
         """Work until `stop` is set. Running jobs then go back to their queues."""

@@ -32,9 +32,9 @@ def weights_behind(graph: Graph, outputs: Collection[str]) -> set[str]:
     return {name for value, name in graph.weights.items() if value in needed}
 
 
-def frozen_by(patterns: Sequence[str], parameters: Mapping[str, Sequence[str]]) -> set[str]:
+def matched_by(field: str, patterns: Sequence[str], parameters: Mapping[str, Sequence[str]]) -> set[str]:
     """`parameters` has each one's aliases. A pattern names parameters, or the modules that hold them."""
-    frozen: set[str] = set()
+    found: set[str] = set()
     for pattern in patterns:
         forms = (pattern, pattern.removesuffix(".") + ".*")
         matched = {
@@ -48,6 +48,6 @@ def frozen_by(patterns: Sequence[str], parameters: Mapping[str, Sequence[str]]) 
             close = get_close_matches(pattern.strip("*."), known, 1)
             tops = ", ".join(list(dict.fromkeys(each[0] for each in parts))[:20])
             hint = f"Did you mean {close[0]!r}?" if close else f"Their names start with {tops}."
-            raise InputError(f"freeze: {pattern!r} matches no parameter. {hint}")
-        frozen |= matched
-    return frozen
+            raise InputError(f"{field}: {pattern!r} matches no parameter. {hint}")
+        found |= matched
+    return found

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,8 +17,9 @@ from tapwise_server.datasets import batches
 from tapwise_server.datasets.batches import BatchInfo
 from tapwise_server.datasets.feed import Reader
 from tapwise_server.training import metrics, optimizers
+from tapwise_server.training.early_stopping import Plateau, gain
 from tapwise_server.training.plan import Plan
-from tapwise_server.training.trainer import Trainer
+from tapwise_server.training.trainer import Trainer, trained_weights
 
 CHECKPOINT_SECONDS = 60
 REPORT_SECONDS = 1
@@ -46,6 +48,8 @@ class Trained(NamedTuple):
 
 
 class Loop:
+    """Every host of a job runs it. Only the first one saves checkpoints."""
+
     def __init__(
         self,
         plan: Plan,
@@ -57,53 +61,86 @@ class Loop:
         """`readers` are of the training rows and any validation rows. `tell` gets the job's progress."""
         self._plan, self._trainer, self._readers = plan, trainer, readers
         self._checkpoints, self._tell = checkpoints, tell
-        last = checkpoints.notes("last")
+        last = checkpoints.notes("last") or {}
         self._best = checkpoints.notes("best")
-        self._step = self._saved_step = self._first_step = last["step"] if last else 0
-        self._loss: float | None = last["loss"] if last else None
+        self._step: int = last.get("step", 0)
+        self._saved_step = self._first_step = self._step
+        self._loss: float | None = last.get("loss")
+        self._plateau = Plateau(**last.get("plateau", {}))
+        self.baseline: dict[str, float] | None = last.get("baseline")
+        """The validation before the first step."""
         self._running: deque[tuple[BatchInfo, Array]] = deque()
         self._partial, self._rows, self._told_rows = 0.0, 0, 0
         self._untold: list[float] = []
         self._saving: Future[None] | None = None
         self._started = self._saved_at = self._told_at = time.monotonic()
 
-    def run(self, weights: Arrays) -> Trained:
-        plan, recipe, trainer = self._plan, self._plan.recipe, self._trainer
+    @property
+    def step(self) -> int:
+        """How many steps are done."""
+        return self._step
+
+    @property
+    def _is_over(self) -> bool:
+        rule = self._plan.recipe.early_stop
+        return self._step == self._plan.steps or (rule is not None and self._plateau.length >= rule.patience)
+
+    def run(self, weights: Arrays) -> None:
+        plan, trainer = self._plan, self._trainer
         trainer.load(weights, self._checkpoints.load("last") if self._step else None)
-        for rows in plan.batch_sizes if self._step < plan.steps else ():
+        for rows in () if self._is_over else plan.batch_sizes:
             self._tell({"step": self._step, "total": plan.steps, "stage": f"compiling for batches of {rows}"})
             trainer.prepare(plan.parts.training.batch(rows))
+        trainer.mesh.wait_for_hosts()  # none may still be reading the checkpoint when the next is saved
         if self._step == 0 and plan.parts.validation:
-            self._report(self._validate())
+            self.baseline = self._validate()
+            self._report(self.baseline)
+        if not self._is_over:
+            self._train()
+        trainer.mesh.wait_for_hosts()
+
+    def trained(self, like: Arrays) -> Trained:
+        """After `run`, on the first host: the checkpoint that the recipe keeps."""
+        role = self._plan.recipe.keep
+        tensors = self._checkpoints.load(role) if role == "best" else self._trainer.checkpoint()
+        return Trained(trained_weights(tensors, like), self._checkpoints.notes(role) or {})
+
+    def _train(self) -> None:
+        plan, recipe, trainer, mesh = self._plan, self._plan.recipe, self._trainer, self._trainer.mesh
         self._started = self._saved_at = self._told_at = time.monotonic()
         steps = range(self._step, plan.steps)
+        stream = batches.for_training(plan.parts.training, self._readers[0], recipe, steps, mesh.own_rows)
         with ThreadPoolExecutor(1, "tapwise-checkpoint") as saver:
-            for info, batch in batches.for_training(plan.parts.training, self._readers[0], recipe, steps):
-                rate = optimizers.rate(recipe, info.step, plan.steps)
-                figures = trainer.advance(batch, rate, info.share, info.step, info.number, info.is_last)
+            for info, own in stream:
+                batch, rates = (
+                    mesh.batch(own, len(info.rows)),
+                    optimizers.rates(recipe, info.step, plan.steps),
+                )
+                figures = trainer.advance(batch, rates, info.share, info.step, info.number, info.is_last)
                 self._running.append((info, figures))
                 self._collect(leaving=1)  # the device has its next batch while the host reads this result
                 if info.is_last:
                     self._after(info.step + 1, saver)
+                if self._is_over:
+                    break
             self._finish_saving()
-        role = recipe.keep
-        tensors = self._checkpoints.load(role) if role == "best" else trainer.checkpoint()
-        final = {name: tensors[name].astype(array.dtype, copy=False) for name, array in weights.items()}
-        return Trained(final, self._checkpoints.notes(role) or {})
 
     def _after(self, step: int, saver: ThreadPoolExecutor) -> None:
         plan, every, now = self._plan, self._plan.recipe.checkpoint_every, time.monotonic()
         is_end = step == plan.steps
         validates = plan.parts.validation is not None and (is_end or step % plan.validate_every == 0)
-        saves = is_end or (step % every == 0 if every else now - self._saved_at > CHECKPOINT_SECONDS)
-        if not (validates or saves):
+        is_due = step % every == 0 if every else now - self._saved_at > CHECKPOINT_SECONDS
+        saves = self._trainer.mesh.is_first_host
+        if not (is_end or validates or (saves and is_due)):
             if self._untold and (now - self._told_at > REPORT_SECONDS or self._step == self._first_step + 1):
                 self._report()
             return
         self._collect(leaving=0)
         measured = self._validate() if validates else None
+        if measured and (rule := plan.recipe.early_stop):
+            self._plateau = self._plateau.after(measured, plan.recipe.metric, rule)
         is_best = measured is not None and plan.recipe.keep == "best" and self._improves(measured)
-        if saves or is_best:
+        if saves and (is_due or is_best or self._is_over):
             self._save(saver, measured, is_best)
         self._report(measured)
 
@@ -134,24 +171,23 @@ class Loop:
         )
 
     def _validate(self) -> dict[str, float]:
-        plan, sums = self._plan, dict[str, Any]()
+        plan, mesh, sums = self._plan, self._trainer.mesh, dict[str, Any]()
         assert plan.parts.validation is not None
         stream = batches.for_validation(
             plan.parts.validation, self._readers[1], plan.validation_batch, plan.filled_to
         )
-        for batch, rows in stream:
+        for whole, rows in stream:
+            size = len(next(iter(whole.values())))
+            batch = mesh.batch({name: array[mesh.own_rows(size)] for name, array in whole.items()}, size)
             for name, count in self._trainer.validate(batch, rows).items():
                 sums[name] = sums.get(name, 0) + count
         if not all(np.isfinite(total).all() for total in sums.values()):
             raise self._diverged(f"the validation loss is {sums['loss']} at step {self._step}")
-        return metrics.figures(sums)
+        measured = metrics.figures(sums)
+        return dict(zip(measured, mesh.from_first_host([*measured.values()]), strict=True))
 
     def _improves(self, measured: dict[str, float]) -> bool:
-        if self._best is None:
-            return True
-        name = self._plan.recipe.metric
-        now, best = measured[name], float(self._best["validation"][name])
-        return now < best if name in metrics.LOWER_IS_BETTER else now > best
+        return self._best is None or gain(self._plan.recipe.metric, measured, self._best["validation"]) > 0
 
     def _save(self, saver: ThreadPoolExecutor, measured: dict[str, float] | None, is_best: bool) -> None:
         self._finish_saving()
@@ -161,6 +197,7 @@ class Loop:
         epoch, place = divmod(self._step, plan.steps_an_epoch)
         notes = {"step": self._step, "loss": self._loss, "validation": measured}
         notes |= {"seed": plan.recipe.seed, "epoch": epoch, "steps_into_epoch": place}
+        notes |= {"baseline": self.baseline, "plateau": asdict(self._plateau)}
         self._best = notes if is_best else self._best
         self._saving = saver.submit(self._checkpoints.save, tensors, notes, ["last", *["best"] * is_best])
         self._saved_step, self._saved_at = self._step, time.monotonic()
@@ -173,10 +210,12 @@ class Loop:
         plan, step, now = self._plan, self._step, time.monotonic()
         progress: Notes = {"step": step, "total": plan.steps, "stage": "training"}
         if self._untold:
+            *group_rates, rate = optimizers.rates(plan.recipe, step - 1, plan.steps)
+            progress |= {"group_lrs": group_rates} if group_rates else {}
             progress |= {
                 "loss": self._loss,
                 "losses": self._untold,
-                "lr": optimizers.rate(plan.recipe, step - 1, plan.steps),
+                "lr": rate,
                 "epoch": step / plan.steps_an_epoch,
                 "samples_per_second": (self._rows - self._told_rows) / max(now - self._told_at, 1e-9),
                 "seconds_left": (now - self._started) / (step - self._first_step) * (plan.steps - step),

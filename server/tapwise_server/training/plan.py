@@ -1,6 +1,6 @@
 """A recipe, checked against its model and data. All that can be refused before training is refused here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -62,7 +62,8 @@ class Plan:
 
     @property
     def validate_every(self) -> int:
-        epochs = max(1, self.steps // self.steps_an_epoch // _VALIDATIONS)
+        # People think of patience in epochs, and give a job that stops early far more than it needs.
+        epochs = 1 if self.recipe.early_stop else max(1, self.steps // self.steps_an_epoch // _VALIDATIONS)
         return self.recipe.validate_every or epochs * self.steps_an_epoch
 
     @property
@@ -105,14 +106,23 @@ def make(
     validation, size = None, 0
     if found.validation is not None:
         validation, size = _validation(recipe, subject, graph, found.validation)
-    elif recipe.keep == "best" or recipe.validate_every:
-        raise InputError(
-            "`keep: best` and `validate_every` need `validation`: a dataset, or a share such as 0.1"
-        )
+    elif asked := _needing_validation(recipe):
+        raise InputError(f"`{asked}` needs `validation`: a dataset, or a share such as 0.1")
     # Fast math was verified on the graph for inference.
     options = Options(precision=recipe.precision, fast_math=subject.graph.shortcuts)
     learned = _learned(recipe, subject.manifest, training)
-    return Plan(Step(recipe, training, validation, learned, options), found, steps, size)
+    groups = _groups(recipe, subject.manifest)
+    return Plan(Step(recipe, training, validation, learned, options, groups), found, steps, size)
+
+
+def _needing_validation(recipe: Recipe) -> str | None:
+    uses = {
+        "early_stop": recipe.early_stop,
+        "publish: if_better": recipe.publish == "if_better",
+        "keep: best": recipe.keep == "best",
+        "validate_every": recipe.validate_every,
+    }
+    return next((name for name, is_used in uses.items() if is_used), None)
 
 
 def _graph(recipe: Recipe, subject: Subject) -> Graph:
@@ -195,11 +205,27 @@ def _validation(recipe: Recipe, subject: Subject, trained: Graph, part: Part) ->
     return objective, size
 
 
+def _parameters(manifest: Manifest) -> dict[str, Sequence[str]]:
+    """Each one's aliases."""
+    return {name: w.aliases for name, w in manifest.weights.items() if w.role in ("parameter", "frozen")}
+
+
+def _groups(recipe: Recipe, manifest: Manifest) -> dict[str, int]:
+    groups: dict[str, int] = {}
+    for number, group in enumerate(recipe.optimizer.groups):
+        place = f"optimizer.groups.{number}.match"
+        if not (own := graphs.matched_by(place, group.match, _parameters(manifest)) - groups.keys()):
+            raise InputError(
+                f"{place}: earlier groups take every parameter that {group.match[0]!r} matches. "
+                "A parameter belongs to the first group that matches it, so put the narrower group first."
+            )
+        groups |= dict.fromkeys(own, number)
+    return groups
+
+
 def _learned(recipe: Recipe, manifest: Manifest, objective: Objective) -> dict[str, Any]:
     weights = manifest.weights
-    frozen = graphs.frozen_by(
-        recipe.freeze, {name: w.aliases for name, w in weights.items() if w.role in ("parameter", "frozen")}
-    )
+    frozen = graphs.matched_by("freeze", recipe.freeze, _parameters(manifest))
     behind = graphs.weights_behind(objective.graph, [term.output for term in objective.terms]) - frozen
     dtypes = {n: dtype_named(w.dtype) for n, w in weights.items() if w.role == "parameter" and n in behind}
     if not (learned := {name: dtype for name, dtype in dtypes.items() if is_float(dtype)}):

@@ -253,4 +253,9 @@ class Recipe(Section):
     def _check(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise InputError("give either `steps` or `epochs`")
+        if self.head and self.publish == "if_better":
+            raise InputError(
+                "`publish: if_better` compares the new version with its parent, and the parent "
+                "does not have the classes of `head`. Use `publish: candidate`."
+            )
         return self

@@ -1,7 +1,7 @@
 """The training step and the validation step, as pure functions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tapwise_lowering import lower
 from tapwise_lowering.interpreter import interpret
-from tapwise_lowering.ir.dtypes import DType, accumulator
+from tapwise_lowering.ir.dtypes import DType, accumulator, is_float
 from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.ir.signature import bind, shape_at
 from tapwise_lowering.options import FULL, Options
@@ -34,6 +34,8 @@ class State(NamedTuple):
     optimizer: Any
     scaling: Tensors
     """The counters of the loss's scale. Empty unless the precision is fp16."""
+    average: Tensors
+    """Of the parameters and the float buffers, in at least float32. Empty without `ema`."""
     gathered: Tensors
     """The gradients of a step's earlier batches. Empty without accumulation."""
 
@@ -41,7 +43,8 @@ class State(NamedTuple):
 class Controls(NamedTuple):
     """Arguments, so that neither a schedule nor a seed is part of an executable."""
 
-    rate: Any
+    rates: Any
+    """As `optimizers.rates` gives them. One number stands for all."""
     share: Any
     """This batch's part of its step's rows."""
     is_last: Any
@@ -70,17 +73,22 @@ class Step:
     """The weights that the optimiser moves, and how the model stores each."""
     options: Options
     """With no `pick`: strategies are never chosen by timing, since a job must resume to the same bits."""
+    groups: Mapping[str, int] = field(default_factory=dict)
+    """For a parameter in one of the optimiser's groups, that group's number."""
 
     def with_options(self, **changes: Any) -> "Step":
         return replace(self, options=replace(self.options, **changes))
 
     def start(self, weights: Mapping[str, Array]) -> State:
         parameters = {name: weights[name].astype(accumulator(dtype)) for name, dtype in self.learned.items()}
+        buffers = {name: weights[name] for name in self.training.graph.updates if name not in self.learned}
+        floats = {name: b.astype(accumulator(b.dtype)) for name, b in buffers.items() if is_float(b.dtype)}
         return State(
             parameters,
-            {name: weights[name] for name in self.training.graph.updates if name not in self.learned},
-            optimizers.direction(self.recipe.optimizer).init(parameters),
+            buffers,
+            optimizers.direction(self.recipe.optimizer, self.groups).init(parameters),
             loss_scale.start() if self.recipe.precision == "fp16" else {},
+            parameters | floats if self.recipe.ema else {},
             jax.tree.map(jnp.zeros_like, parameters) if self.recipe.accumulate > 1 else {},
         )
 
@@ -136,31 +144,37 @@ class Step:
             )
             state, norm = lax.cond(
                 controls.is_last,
-                lambda: self._moved(state, summed, controls.rate),
+                lambda: self._moved(state, summed, controls),
                 lambda: (state._replace(gathered=summed), jnp.zeros((), jnp.float32)),
             )
         else:
-            state, norm = self._moved(state, gradients, controls.rate)
+            state, norm = self._moved(state, gradients, controls)
         return state, jnp.stack([loss, norm.astype(loss.dtype)])
 
-    def _moved(self, state: State, gradients: Tensors, rate: Array) -> tuple[State, Array]:
-        old, scaling = (state.parameters, state.optimizer), state.scaling
+    def _moved(self, state: State, gradients: Tensors, controls: Controls) -> tuple[State, Array]:
+        old, scaling, average = (state.parameters, state.optimizer), state.scaling, state.average
+        rates = list(jnp.broadcast_to(controls.rates, len(self.recipe.optimizer.groups) + 1))
 
         def update() -> tuple[Any, Array]:
             bounded, norm = optimizers.clipped(gradients, self.recipe)
-            return optimizers.moved(self.recipe.optimizer, rate, bounded, old), norm
+            return optimizers.moved(self.recipe.optimizer, self.groups, rates, bounded, old), norm
 
         new, norm = lower.in_place(update, old, self.options)
         if scaling:
             scaling, skips = loss_scale.after_step(scaling, norm)
             new, norm = jax.tree.map(partial(jnp.where, skips), (old, 0), (new, norm))
+        if ema := self.recipe.ema:
+            average = optimizers.averaged(
+                ema.decay, average, new[0] | state.buffers, controls.counter[2] == 0
+            )
         emptied = jax.tree.map(jnp.zeros_like, state.gathered)
-        return State(new[0], state.buffers, new[1], scaling, emptied), norm.astype(jnp.float32)
+        return State(new[0], state.buffers, new[1], scaling, average, emptied), norm.astype(jnp.float32)
 
     def validate(self, rows: int, state: State, fixed: Tensors, batch: Tensors) -> Tensors:
         """The counts of the first `rows`. Any others only fill a batch whose size the model fixes."""
         assert self.validation is not None
         weights = self._weights(state, fixed)
+        weights |= {name: value.astype(weights[name].dtype) for name, value in state.average.items()}
         options = replace(self.options, precision=FULL)  # as the new version will be served
         outputs, _ = lower.inline(
             partial(_call, self.validation.graph, weights, batch, None, options), options

@@ -7,18 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from tapwise_lowering import boundary
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.options import platform_of
 from tapwise_server.training import loss_scale, microbatched
+from tapwise_server.training.mesh import DeviceMesh
 from tapwise_server.training.step import Arrays, Controls, State, Step, Tensors
 
 Compile = Callable[[Any], Any]
 """From what `boundary.trace` gives to an executable."""
+Rates = float | Sequence[float]
 OPTIMIZER = "optimizer:"
 """In a checkpoint, before all that is not a weight."""
+_AVERAGE = f"{OPTIMIZER}average/"
 
 
 class Trainer:
@@ -31,11 +34,11 @@ class Trainer:
             platform=platform_of(devices[0]), sharded=sharded, fuses_attention=fuses
         )
         self._compile = compile_traced
-        self._mesh = Mesh(np.array(devices), ("rows",))
-        self._whole = NamedSharding(self._mesh, PartitionSpec())
+        self.mesh = DeviceMesh(devices)
+        self._whole = self.mesh.whole
         self._float = np.float64 if np.float64 in step.learned.values() else np.float32
         self._executables: dict[Any, Any] = {}
-        self._state = State({}, {}, (), {}, {})
+        self._state = State({}, {}, (), {}, {}, {})
         self._fixed: dict[str, Any] = {}
 
     def outline(self, weights: Mapping[str, Any]) -> None:
@@ -48,7 +51,8 @@ class Trainer:
         self.outline(weights)
         # Every optimiser here starts from zeros.
         state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self._state)
-        saved = _flat(state) | weights if checkpoint is None else checkpoint
+        averages = {_AVERAGE + name: weights[name] for name in state.average}
+        saved = _flat(state) | weights | averages if checkpoint is None else checkpoint
         if missing := _flat(state).keys() - saved.keys():
             raise InputError(f"the checkpoint lacks {min(missing)!r}, so it is not of this job")
 
@@ -56,8 +60,8 @@ class Trainer:
             return jax.tree.map(lambda name, zeros: np.array(saved[name], zeros.dtype), names, like)
 
         state = State(*map(restored, _names(state), state), state.gathered)  # type: ignore[call-arg]
-        self._state = boundary.device_put(state, self._whole, may_alias=False)
-        self._fixed = boundary.device_put({name: weights[name] for name in self._fixed}, self._whole)
+        self._state = self.mesh.replicated(state, may_alias=False)
+        self._fixed = self.mesh.replicated({name: weights[name] for name in self._fixed})
 
     def checkpoint(self) -> Arrays:
         """Copies, since the next step reuses the buffers. Call it between steps."""
@@ -81,14 +85,16 @@ class Trainer:
             boundary.trace(step.train, *arguments, donate_argnums=0, out_shardings=self._whole)
         )
 
-    def advance(self, batch: Arrays, rate: float, share: float, step: int, turn: int, is_last: bool) -> Array:
+    def advance(
+        self, batch: Mapping[str, Any], rates: Rates, share: float, step: int, turn: int, is_last: bool
+    ) -> Array:
         """Starts one batch without waiting. Gives [its share of the loss, the gradient's norm]."""
-        executable, controls = self.prepare(batch), self._controls(rate, share, step, turn, is_last)
+        executable, controls = self.prepare(batch), self._controls(rates, share, step, turn, is_last)
         self._state, figures = boundary.call(executable, self._state, self._fixed, batch, controls)
         result: Array = figures
         return result
 
-    def validate(self, batch: Arrays, rows: int) -> Arrays:
+    def validate(self, batch: Mapping[str, Any], rows: int) -> Arrays:
         def compile_step(*likes: Any) -> Any:
             validate = partial(self._step.validate, rows)
             return self._compile(boundary.trace(validate, *likes, out_shardings=self._whole))
@@ -99,15 +105,14 @@ class Trainer:
 
     def _executable(self, purpose: str, make: Callable[..., Any], batch: Mapping[str, Any]) -> Any:
         if (key := (purpose, _rows(batch))) not in self._executables:
-            # A batch that does not divide is never padded: every device then computes all of it.
-            split = PartitionSpec("rows") if _rows(batch) % self._mesh.size == 0 else PartitionSpec()
-            rows = self._abstract(dict(batch), NamedSharding(self._mesh, split))
+            rows = self._abstract(dict(batch), self.mesh.sharding(_rows(batch)))
             self._executables[key] = make(*self._abstract((self._state, self._fixed)), rows)
         return self._executables[key]
 
-    def _controls(self, rate: float, share: float, step: int, turn: int, is_last: bool) -> Controls:
+    def _controls(self, rates: Rates, share: float, step: int, turn: int, is_last: bool) -> Controls:
         counter = np.array([*divmod(self._step.recipe.seed, 1 << 32), step, turn], np.uint32)
-        return Controls(np.array(rate, self._float), np.array(share, self._float), np.array(is_last), counter)
+        each = np.full(len(self._step.recipe.optimizer.groups) + 1, rates, self._float)
+        return Controls(each, np.array(share, self._float), np.array(is_last), counter)
 
     def _abstract(self, tree: Any, sharding: NamedSharding | None = None) -> Any:
         return jax.tree.map(
@@ -117,6 +122,12 @@ class Trainer:
 
 def _rows(batch: Mapping[str, Any]) -> int:
     return int(next(iter(batch.values())).shape[0])
+
+
+def trained_weights(checkpoint: Arrays, like: Arrays) -> Arrays:
+    """What a checkpoint would be published with, in the dtypes of the model's own weights."""
+    found = {name: checkpoint.get(_AVERAGE + name, checkpoint[name]) for name in like}
+    return {name: array.astype(like[name].dtype, copy=False) for name, array in found.items()}
 
 
 def _names(state: State) -> tuple[Any, ...]:
@@ -130,8 +141,9 @@ def _names(state: State) -> tuple[Any, ...]:
         {name: name for name in state.buffers},
         optimizer,
         scaling,
+        {name: _AVERAGE + name for name in state.average},
     )
 
 
 def _flat(state: State) -> dict[str, Any]:
-    return dict(zip(jax.tree.leaves(_names(state)), jax.tree.leaves(state[:4]), strict=True))
+    return dict(zip(jax.tree.leaves(_names(state)), jax.tree.leaves(state[:-1]), strict=True))

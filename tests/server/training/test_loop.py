@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import tapwise
 from tapwise_export.errors import VerificationError
@@ -317,6 +319,84 @@ def test_validation_fills_a_fixed_batch_and_keeps_the_best(tmp_path, tied):
     assert notes["validation"]["loss"] == pytest.approx(
         np.mean((in_torch(model, X[rows]) - Y[rows]) ** 2), rel=1e-5
     )
+
+
+def test_groups_a_poly_schedule_and_an_average_follow_pytorch_and_resume(tmp_path, tied):
+    groups = [
+        {"match": ["*.bias", "norm"], "weight_decay": 0},
+        {"match": "second", "lr": 0.01},  # what is left of it is the tied weight, under its other name
+    ]
+    fields = {
+        "optimizer": {"lr": 0.1, "weight_decay": 0.5, "groups": groups},
+        "schedule": {"name": "poly", "power": 0.7},
+        "ema": 0.6,
+        "validation": 0.3,
+        "accumulate": 2,
+    }
+    job = Job(tmp_path, tied[1], DATA, loss="mse", batch_size=4, steps=5, checkpoint_every=2, **fields)
+    weights, notes = job.run()
+
+    model, rows = copy.deepcopy(tied[0]).train(), job.plan.parts.training.rows
+    plain = {"params": [model.second.bias, model.norm.weight], "weight_decay": 0}
+    optimizer = torch.optim.AdamW(
+        [plain, {"params": [model.first.weight], "lr": 0.01}], 0.1, weight_decay=0.5
+    )
+    schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, 5, 0.7)
+    average, curve = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.6), use_buffers=True), []
+    for _ in range(5):
+        curve += in_pytorch(model, lambda _: optimizer, [[rows[:4], rows[4:]]])
+        last_rates = schedule.get_last_lr()
+        schedule.step()
+        average.update_parameters(model)
+    average.module.norm.num_batches_tracked.fill_(10)  # a count is kept, where PyTorch averages it
+    assert job.losses == pytest.approx(curve, rel=1e-5)
+    assert job.events[-1]["group_lrs"] == pytest.approx(last_rates)
+    assert_same_weights(weights, average.module)
+    held = job.plan.parts.validation.rows
+    error = np.mean((in_torch(average.module.eval(), X[held]) - Y[held]) ** 2)
+    assert notes["validation"]["loss"] == pytest.approx(error, rel=1e-5)
+    job.checkpoints.kept = {"last": job.checkpoints.history[0]}
+    for name, array in job.run().weights.items():
+        assert_matches(array, weights[name], 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"optimizer": {"groups": [{"match": "frist"}]}}, "groups.0.match: 'frist' matches no .* 'first'"),
+        ({"optimizer": {"groups": [{"match": "*"}, {"match": "norm"}]}}, "groups.1.match: earlier groups"),
+        ({"early_stop": 2}, "`early_stop` needs `validation`"),
+        ({"publish": "if_better"}, "`publish: if_better` needs `validation`"),
+        ({"metric": "dice", "validation": 0.3}, "measures loss, psnr, and not dice"),
+    ],
+)
+def test_what_could_not_work_is_refused_before_any_compile(tmp_path, tied, fields, message):
+    with pytest.raises(tapwise.InputError, match=message):
+        Job(tmp_path, tied[1], DATA, loss="mse", batch_size=4, **fields)
+
+
+def test_early_stopping_counts_as_pytorch_does_and_a_resumed_job_stops_at_the_same_step(tmp_path, tied):
+    fields = {"validation": 0.3, "early_stop": {"patience": 3, "min_delta": 0.01}, "checkpoint_every": 1}
+    job = Job(tmp_path, tied[1], DATA, loss="mse", optimizer={"lr": 0.05}, batch_size=4, epochs=99, **fields)
+    weights, notes = job.run()
+    baseline, *measured = [event["validation"]["loss"] for event in job.events if "validation" in event]
+    optimizer, cuts = torch.optim.SGD([torch.zeros(1)], 1), []
+    # It acts once its patience is exceeded, where early stopping acts once it is used up.
+    plateau = ReduceLROnPlateau(optimizer, patience=2, threshold=0.01, threshold_mode="abs")
+    for loss in measured:
+        plateau.step(loss)
+        cuts.append(optimizer.param_groups[0]["lr"] < 1)
+    stopped = job.loop.step
+    assert (cuts.index(True) + 1, 2 * len(measured)) == (len(measured), stopped)
+    assert (notes["step"], notes["validation"]["loss"]) == (2 * np.argmin(measured) + 2, min(measured))
+    assert 4 < len(measured) < 99
+
+    best = job.checkpoints.kept["best"]
+    for last in job.checkpoints.history[stopped - 2 : stopped]:  # one step short of the end, and at it
+        job.checkpoints.kept = {"last": last, "best": best}
+        for name, array in job.run().weights.items():
+            assert_matches(array, weights[name], 0)
+        assert (job.loop.step, job.loop.baseline["loss"]) == (stopped, baseline)
 
 
 def test_a_nan_stops_the_job_and_keeps_the_last_good_checkpoint(tmp_path, tied):

@@ -149,6 +149,6 @@ def test_schedules(name):
     )
     scheduler = schedulers.SequentialLR(optimizer, [warm, decay], [4])
     for step in range(12):
-        assert optimizers.rate(recipe, step, 12) == pytest.approx(scheduler.get_last_lr()[0])
+        assert optimizers.rates(recipe, step, 12) == pytest.approx(scheduler.get_last_lr())
         optimizer.step()
         scheduler.step()

@@ -1,11 +1,6 @@
-"""The protocol's messages, by the field numbers of its specification and of Triton's extensions.
+"""The protocol's messages, by the field numbers of its specification and of Triton's extensions."""
 
-They are in a pool of their own, since tritonclient and kserve put the same names in the default one.
-"""
-
-from typing import Any
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from tapwise_server.api.protocol.protobuf import message_classes
 
 PACKAGE = "inference"
 SERVICE = f"{PACKAGE}.GRPCInferenceService"
@@ -64,29 +59,4 @@ _MESSAGES = {
 }
 
 
-def _classes() -> dict[str, Any]:
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="inference.proto", package=PACKAGE, syntax="proto3")
-    data_type = file.enum_type.add(name="DataType")
-    for number, name in enumerate(DATA_TYPES.split()):
-        data_type.value.add(name=f"TYPE_{name}", number=number)
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for kind, label, place in (entry.split() for entry in fields.split(", ") if entry):
-            added = message.field.add(name=label, number=int(place))
-            added.label = field.LABEL_REPEATED if kind.endswith("[]") else field.LABEL_OPTIONAL
-            if kind.endswith("?"):  # one of the message's alternatives
-                added.oneof_index = 0
-                if not message.oneof_decl:
-                    message.oneof_decl.add(name="choice")
-            if (kind := kind.rstrip("[]?")).islower():
-                added.type = field.Type.Value(f"TYPE_{kind.upper()}")
-            else:
-                added.type = field.TYPE_MESSAGE if kind in _MESSAGES else field.TYPE_ENUM
-                added.type_name = f".{PACKAGE}.{kind}"
-    pool = descriptor_pool.DescriptorPool()
-    found = pool.AddSerializedFile(file.SerializeToString()).message_types_by_name
-    return {name: message_factory.GetMessageClass(found[name]) for name in _MESSAGES}
-
-
-MESSAGES = _classes()
+MESSAGES = message_classes(PACKAGE, _MESSAGES, {"DataType": [f"TYPE_{name}" for name in DATA_TYPES.split()]})
