@@ -14,12 +14,18 @@ def bench(
     path: options.BundlePath,
     shapes: Annotated[
         list[str] | None,
-        typer.Option("--shape", metavar="SHAPE", help="As for `compile`. Default: the sample's."),
+        typer.Option(
+            "--shape", metavar="SHAPE", help="Sizes to time, such as batch=8. Default: the sample's."
+        ),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each engine at each shape.")] = 2,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, help="How long to time each engine at each shape.")
+    ] = 2,
     json: options.AsJson = False,
 ) -> None:
-    """Time a bundle on this machine's CPU, in XLA and in ONNX Runtime, and check that the two agree.
+    """Time a bundle on this machine's CPU.
+
+    It runs in XLA and in ONNX Runtime, and the two results are compared.
 
     Example: tapwise bench unet --shape x=1,3,512,512
     """

@@ -35,8 +35,9 @@ def compile_bundle(
     target: Annotated[
         list[str] | None,
         typer.Option(
-            help="cpu (the default); cuda:t4, a10g, l4, l40s, rtx4090, a100-40, a100, h100, h200, b200 or "
-            "FILE; tpu:v4, v5e, v5p or v6e; cuda or tpu for the attached device. Repeat it for more."
+            help="The device to compile for: cpu (the default); cuda:t4, a10g, l4, l40s, rtx4090, a100-40, "
+            "a100, h100, h200, b200 or FILE; tpu:v4, v5e, v5p or v6e; cuda or tpu for this machine's own. "
+            "Repeat it for more."
         ),
     ] = None,
     shapes: options.Shapes = None,
@@ -47,11 +48,15 @@ def compile_bundle(
         typer.Option("--tune", help="Time each kernel's strategies on the device, and keep the quickest."),
     ] = False,
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
-    url: Annotated[str | None, typer.Option(envvar="TAPWISE_URL", help="Use this server's pool.")] = None,
+    url: Annotated[
+        str | None, typer.Option(envvar="TAPWISE_URL", help="Compile on this server's workers.")
+    ] = None,
     token: options.Token = None,
     json: options.AsJson = False,
 ) -> None:
-    """Compile a bundle, and report its fit and cost. A GPU or TPU need not be there.
+    """Compile a bundle for a CPU, GPU or TPU.
+
+    The report gives its memory and its cost. This machine does not need to have the device.
 
     Example: tapwise compile unet --target cuda:h100 --target tpu:v5e --shape x=8,3,512,512
     """

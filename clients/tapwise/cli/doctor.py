@@ -12,7 +12,9 @@ def doctor(
     token: options.Token = None,
     json: options.AsJson = False,
 ) -> None:
-    """Say which devices, compilers and services are found, and what to install for the rest.
+    """Check this installation.
+
+    It lists the devices, compilers and services that it finds, and says what to install for the rest.
 
     Example: tapwise doctor --url http://127.0.0.1:8000
     """

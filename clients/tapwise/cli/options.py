@@ -15,7 +15,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON."
 DataDir = Annotated[
     Path,
     typer.Option(
-        envvar="TAPWISE_DATA_DIR", metavar="DIR", help="For the database, the store and the caches."
+        envvar="TAPWISE_DATA_DIR",
+        metavar="DIR",
+        help="The folder for the database, the stored files and the caches.",
     ),
 ]
 DEFAULT_DATA_DIR = Path(".tapwise")
@@ -24,15 +26,19 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="SHAPE",
-        help="Compile for x=1,3,512,512 or batch=8, say. Repeat it for more. Default: the sample's.",
+        help="Sizes to compile for, such as x=1,3,512,512 or batch=8. Repeat it for more. "
+        "Default: the sample's.",
     ),
 ]
-PRECISIONS = "Of products and convolutions: full (the default), tf32, bf16 or fp16."
+PRECISIONS = "The precision of matrix products and convolutions: full (the default), tf32, bf16 or fp16."
 Precision = Annotated[str | None, typer.Option(envvar="TAPWISE_PRECISION", help=PRECISIONS)]
 Url = Annotated[
-    str | None, typer.Option(envvar="TAPWISE_URL", help="The server. Default: http://127.0.0.1:8000.")
+    str | None,
+    typer.Option(envvar="TAPWISE_URL", help="The server's address. Default: http://127.0.0.1:8000."),
 ]
-Token = Annotated[str | None, typer.Option(envvar="TAPWISE_TOKEN", help="The server's token, if it has one.")]
+Token = Annotated[
+    str | None, typer.Option(envvar="TAPWISE_TOKEN", help="An access token, if the server asks for one.")
+]
 
 
 def connect(context: typer.Context) -> "Remote":

@@ -18,24 +18,27 @@ if TYPE_CHECKING:
     from tapwise_export.media.folders import Sources, Summary
 
 Source = Annotated[
-    Path | None, typer.Argument(metavar="[FILE_OR_FOLDER]", help="Photos, a video, volumes or DICOM.")
+    Path | None,
+    typer.Argument(metavar="[FILE_OR_FOLDER]", help="A photo, a video, a scan, or a folder of them."),
 ]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
         "--input",
         metavar="NAME=PATH",
-        help="For each input: a file or a folder, or with an .npz output a tensor as .npy.",
+        help="One of the model's inputs: a file, a folder, or a tensor as .npy. Repeat it for each input.",
     ),
 ]
 Output = Annotated[
     Path,
-    typer.Option("--output", "-o", metavar="PATH", help="A file or a folder. For tensors, an .npz file."),
+    typer.Option(
+        "--output", "-o", metavar="PATH", help="The file or folder to write. Tensors go to an .npz file."
+    ),
 ]
 Format = Annotated[
-    str | None, typer.Option("--format", help="Of the results in a folder, such as png, tiff or npy.")
+    str | None, typer.Option("--format", help="The format of a folder's results, such as png, tiff or npy.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Also do the files whose results are there already.")]
+Force = Annotated[bool, typer.Option("--force", help="Redo the files that already have a result.")]
 Overlay = Annotated[bool, typer.Option("--overlay", help="Draw the result on the photo, with a legend.")]
 Colormap = Annotated[
     bool, typer.Option("--colormap", help="Draw depth or classes in colours, without the photo.")
@@ -54,12 +57,14 @@ def run(
     colormap: Colormap = False,
     max_pixels: Annotated[
         int | None,
-        typer.Option(envvar="TAPWISE_MAX_PIXELS", min=1, help="Of one file. Default: 160,000,000."),
+        typer.Option(
+            envvar="TAPWISE_MAX_PIXELS", min=1, help="Refuse a file with more pixels. Default: 160,000,000."
+        ),
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, cuda or tpu.")] = "cpu",
+    device: Annotated[str, typer.Option(help="Where to run: cpu, cuda or tpu.")] = "cpu",
     device_memory: Annotated[
         float | None,
-        typer.Option(min=0.001, max=1, help="Its share of a GPU's memory. Default: what is free."),
+        typer.Option(min=0.001, max=1, help="The share of a GPU's memory to use. Default: what is free."),
     ] = None,
     precision: Annotated[str, typer.Option(help=options.PRECISIONS)] = "full",
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
@@ -89,7 +94,7 @@ def run(
 
 def infer(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")],
+    model: Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="VERSION is a number or an alias.")],
     output: Output,
     source: Source = None,
     inputs: Inputs = None,
@@ -101,7 +106,7 @@ def infer(
     token: options.Token = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a server's model, as `run` does a bundle.
+    """Send files or tensors to a server's model.
 
     Example: tapwise infer unet@production photos -o masks
     """

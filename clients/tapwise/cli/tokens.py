@@ -25,14 +25,18 @@ Url = Annotated[
 @app.command()
 def create(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(help="Whose it is. The log shows this.")],
-    scope: Annotated[list[str], typer.Option(help="infer, train or admin. Repeat it for more.")],
+    name: Annotated[str, typer.Argument(help="A name for the token. The server's log shows it.")],
+    scope: Annotated[
+        list[str], typer.Option(help="What it allows: infer, train or admin. Repeat it for more.")
+    ],
     data_dir: DataDir = DEFAULT_DATA_DIR,
     url: Url = None,
     token: Token = None,
     json: AsJson = False,
 ) -> None:
-    """Print a new token, this once. From then on, every request needs one.
+    """Create a token and print it.
+
+    It is never shown again. From then on, every request to the server needs a token.
 
     Example: tapwise tokens create website --scope infer
     """
@@ -52,7 +56,7 @@ def list_tokens(
     token: Token = None,
     json: AsJson = False,
 ) -> None:
-    """Their names and scopes."""
+    """List the tokens' names and scopes."""
     if url:
         found = list(options.connect(context).items(route("tokens")))
     else:
@@ -70,7 +74,7 @@ def revoke(
     token: Token = None,
     json: AsJson = False,
 ) -> None:
-    """End a token, on every running server."""
+    """Revoke a token on every running server."""
     if url:
         gone = options.connect(context).call("DELETE", route("tokens", name))
     else:
