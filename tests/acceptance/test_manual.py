@@ -1,8 +1,9 @@
 """The manual's task pages, followed as a reader follows them.
 
-In a page, a code block that begins with a comment such as `# job.yaml` is a file to save. A `console` block holds
-commands, each after `$ `, and the lines that they print. Those lines must appear in order, and `...` stands for any
-text. Decimal numbers may differ, so a page that promises a value asserts it, or prints a whole number.
+In a page, a code block that begins with a comment such as `# job.yaml` is a file to save. A `console` block
+holds commands, each after `$ `, and the lines that they print. Those lines must appear in order, and `...`
+stands for any text. Decimal numbers may differ, so a page that promises a value asserts it, or rounds it to a
+whole number.
 """
 
 import os
