@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tapwise
+from tapwise.cli.job_progress import outcome
 from tests.support.cluster import Cluster, command, job_process
 from tests.support.models import segmenter, segmenter_bundle
 from tests.support.pictures import photo, saved
@@ -89,7 +91,7 @@ def test_the_command_trains_on_a_folder_from_a_job_file_as_people_save_it(system
 
     def train(text, status):
         (tmp_path / "job.yaml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-        options = ["--follow", "--json", "--url", str(api.base_url)]
+        options = ["--logdir", tmp_path / "runs/1", "--json", "--url", str(api.base_url)]
         return command("train", tmp_path / "job.yaml", *options, status=status)
 
     assert "foreground in some datasets and ignore in others" in train(text, 1).stderr
@@ -97,10 +99,35 @@ def test_the_command_trains_on_a_folder_from_a_job_file_as_people_save_it(system
     done = train(text + "classes: {0: 0, 255: 1}\n", 0)
     job = json.loads(done.stdout)
     assert ("validation loss" in done.stderr, " left" in done.stderr) == (True, True)
-    assert set(job["result"]["validation"]) == {"loss", "accuracy", "mean_iou"}
+    assert set(job["result"]["validation"]) == {"loss", "accuracy", "mean_iou", "dice"}
     assert client.versions("segmenter")[-1].job == job["id"]
     told = [event["progress"] for event in client.job(job["id"]).events() if "loss" in event["progress"]]
     assert (told[-1]["lr"], told[-1]["samples_per_second"] > 0) == (0.01, True)
+    drawn = EventAccumulator(str(tmp_path / "runs/1")).Reload().Scalars("validation/loss")
+    assert drawn[-1].value == pytest.approx(job["result"]["validation"]["loss"])
+
+
+def test_only_a_version_that_beats_its_parent_takes_the_bare_name(system):
+    client = system[2]
+    recipe = RECIPE | {"validation": 0.5, "steps": 20, "publish": "if_better", "freeze_batch_norm": True}
+    dataset = client.upload_dataset(COLUMNS)
+    better, same = (
+        client.train("segmenter@1", dataset, **recipe, optimizer={"lr": lr}).wait() for lr in (0.03, 0)
+    )
+    assert (better["candidate"], same["candidate"]) == (False, True)
+    assert better["validation"]["loss"] < better["parent_validation"]["loss"] == same["validation"]["loss"]
+    torch.testing.assert_close(*map(client.state_dict, ("segmenter", f"segmenter@{better['version']}")))
+    assert f"`tapwise models promote segmenter@{same['version']}`" in outcome(same)
+
+
+@pytest.mark.acceptance
+def test_a_job_gives_the_model_new_classes(system):
+    client, names = system[2], ["low", "007", "high"]
+    dataset = client.upload_dataset(COLUMNS | {"y": np.digitize(X.sum(1), [-1, 1])})
+    fields = {"head": {"classes": names}, "publish": "candidate", "steps": 2}
+    result = client.train("segmenter@1", dataset, **RECIPE, **fields).wait()
+    assert (sorted(result["new_weights"]), result["check"]["state"]) == (["3.bias", "3.weight"], "verified")
+    assert client.state_dict(f"segmenter@{result['version']}")["3.weight"].shape == (3, 4, 1, 1)
 
 
 def test_a_nan_publishes_nothing_and_keeps_a_checkpoint(system):

@@ -40,7 +40,7 @@ class Gangs:
         with self._database.writing() as connection:
             if not (queued := records.locked(connection, attempt.current("queued"))):
                 return False
-            if connection.execute(seats.taken(attempt)).first():  # a new attempt frees every seat
+            if connection.execute(tables.seats.delete().where(seats.of(attempt))).rowcount:
                 self._job_queue.requeue(connection, queued, why, AGAIN_SECONDS, waiting=why)
                 return False
             self._deliver(connection, queued, AGAIN_SECONDS)

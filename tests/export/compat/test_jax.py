@@ -1,7 +1,11 @@
 """A canary: this fails first if a release of JAX moves what `compat/jax.py` uses."""
 
+import inspect
 import subprocess
 import sys
+
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 
 SCRIPT = """
 import jax
@@ -20,3 +24,9 @@ def test_an_executable_of_the_first_device_runs_on_the_second():
     # In a process of its own, since the number of devices is fixed when JAX starts.
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.stdout.split() == ["42", "1"], done.stderr
+
+
+def test_gloo_can_be_told_where_to_listen():
+    assert "hostname" in _jax.make_gloo_tcp_collectives.__doc__
+    assert [*inspect.signature(xla_bridge.make_cpu_client).parameters] == ["collectives"]
+    assert distributed.global_state.client is None

@@ -75,6 +75,7 @@ REFUSALS = [
     ({"head": {"classes": ["a", "b", "a"]}}, "head.classes: 'a' is given 2 times"),
     ({"head": {"classes": ["a", " "]}}, "head.classes: a name is empty"),
     ({"head": 3}, "head.classes: should be a valid list, got 3"),
+    ({"head": "a,b", "publish": "if_better"}, "the parent does not have the classes of `head`"),
     ({"hosts": 0}, "hosts: should be greater than or equal to 1"),
     ({"validation": 1.5}, "validation: a share lies between 0 and 1, got 1.5"),
 ]
