@@ -14,9 +14,9 @@ from tapwise.http.remote import Remote
 from tapwise.http.routes import route, version_route
 from tapwise_export.errors import BundleError
 from tapwise_export.format import archive, storage
-from tapwise_export.media import cases, formats, provenance
-from tapwise_export.media.folders import read_file
+from tapwise_export.media import formats, provenance
 from tapwise_lowering.errors import InputError
+from tapwise_server.datasets import listing, texts
 
 Progress = Callable[[int, int], None]
 """Takes the bytes done, and their total."""
@@ -119,7 +119,7 @@ def upload_dataset(
     """Unless the server has a whole copy already. `without` is a folder of results that may lie inside."""
     chunks = partial(archive.chunks_of, path)
     if path.is_dir():
-        names = _pictures(path)
+        names = _dataset_files(path)
         if without and path.resolve() in without.resolve().parents:
             inside = without.resolve().relative_to(path.resolve()).as_posix()
             names = [name for name in names if not name.startswith(f"{inside}/")]
@@ -135,27 +135,12 @@ def upload_dataset(
     return remote.call("POST", route("datasets"), content=content, headers=headers, repeatable=True)
 
 
-def _pictures(folder: Path) -> list[str]:
-    """Only pictures and volumes, so that nothing else that lies there leaves this machine."""
-    found = []
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}")
-
-    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(root)
-        above = {path.resolve() for path in (here, *here.parents)}  # a link to one would never end
-        folders[:] = [name for name in folders if name[0] != "." and (here / name).resolve() not in above]
-        found += [(here / name).relative_to(folder).as_posix() for name in names]
-    others = [name for name in found if not formats.is_picture(name)]
-    scans, _ = cases.group(others, cases.PICTURES, partial(_head, folder))  # DICOM files may have no suffix
-    found = [*filter(formats.is_picture, found), *(scan.name for scan in scans)]
-    if not found:
+def _dataset_files(folder: Path) -> list[str]:
+    """Only pictures, volumes and the texts that describe them, so that nothing else leaves this machine."""
+    names, read = listing.in_folder(folder), listing.reader(folder)
+    if not (found := listing.pictures(names, read)):
         raise InputError(f"{folder} holds no {formats.READABLE} file")
+    found += texts.kept(names, found, read)
     if odd := next((name for name in found if name.encode(errors="ignore").decode() != name), None):
         raise InputError(f"the name of {os.fsencode(odd)!r} in {folder} is not UTF-8. Rename it.")
     return sorted(found)
-
-
-def _head(folder: Path, name: str) -> bytes:
-    return read_file(folder / name, cases.HEAD_BYTES) if (folder / name).is_file() else b""

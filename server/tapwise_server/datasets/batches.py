@@ -1,12 +1,10 @@
 """Rows in order, as batches that are read ahead. A batch depends on the seed and its step, and no more."""
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, Protocol, TypeVar
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import ShapeDtypeStruct
@@ -14,11 +12,9 @@ from numpy.typing import NDArray
 
 from tapwise_export.format.storage import Arrays
 from tapwise_server.datasets.augmentation import Windows
-from tapwise_server.datasets.feed import Feed, Reader
+from tapwise_server.datasets.feed import Feed, Progress, Reader
+from tapwise_server.datasets.prefetching import prefetched
 
-T = TypeVar("T")
-U = TypeVar("U")
-THREADS = min(8, os.cpu_count() or 1)
 _ORDER, _AUGMENT, _SPLIT = range(3)
 """Keep the uses of one seed apart."""
 
@@ -47,6 +43,10 @@ class Part:
     @property
     def row(self) -> Mapping[str, ShapeDtypeStruct]:
         return self.feed.row if self.windows is None else self.windows.row(self.feed.row)
+
+    def check(self, path: Path, scratch: Path, tell: Progress = lambda done, total: None) -> None:
+        """Reads every label, so that a bad one is refused before anything is compiled."""
+        self.feed.check(path, scratch, self.rows.tolist(), tell)
 
     def batch(self, rows: int) -> dict[str, ShapeDtypeStruct]:
         return {name: ShapeDtypeStruct((rows, *a.shape), a.dtype) for name, a in self.row.items()}
@@ -103,14 +103,14 @@ def for_training(
         own = info.rows[own_rows(len(info.rows))].tolist()
         return info, _stacked((row(number, info.epoch) for number in own), len(own), like)
 
-    return _prefetched(batch, batch_order(part.rows, options, steps))
+    return prefetched(batch, batch_order(part.rows, options, steps))
 
 
 def for_validation(
     part: Part, read: Reader, size: int, filled_to: Callable[[int], int]
 ) -> Iterator[tuple[Arrays, int]]:
     """Each batch, and how many of its rows count."""
-    like, whole = part.row, _prefetched(read, part.rows.tolist())
+    like, whole = part.row, prefetched(read, part.rows.tolist())
     rows = (tile for row in whole for tile in (part.windows.tiles(row) if part.windows else [row]))
     while own := list(islice(rows, size)):
         filled: Sequence[Arrays] = own + own[:1] * (filled_to(len(own)) - len(own))
@@ -123,14 +123,3 @@ def _stacked(rows: Iterable[Arrays], count: int, like: Mapping[str, ShapeDtypeSt
         for name, array in batch.items():
             array[number] = row[name]
     return batch
-
-
-def _prefetched(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    threads, waiting = ThreadPoolExecutor(THREADS, "tapwise-data"), iter(items)
-    try:
-        started = deque(threads.submit(work, item) for item in islice(waiting, THREADS))
-        while started:
-            started.extend(threads.submit(work, item) for item in islice(waiting, 1))
-            yield started.popleft().result()
-    finally:
-        threads.shutdown(cancel_futures=True)

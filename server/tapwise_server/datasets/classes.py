@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.signature import check_names
-from tapwise_server.datasets.label_files import LabelFile
+from tapwise_server.datasets import label_files
+from tapwise_server.datasets.label_files import COLOR, LabelFile
+from tapwise_server.datasets.texts import Legend
 
 IGNORE = -1
 AMBIGUITY = "it holds 255, which means foreground in some datasets and ignore in others."
@@ -18,8 +21,11 @@ QUESTION = (
     f"{AMBIGUITY} Say which, with "
     "`classes: {0: 0, 255: 1}` for foreground, or the loss's `ignore_index: 255`."
 )
-_COLOR = 1 << 32
-"""Added to a packed colour, to keep it apart from a plain value."""
+_LOSSY = "it is a JPEG or has other lossy compression, whose noise changes a mask's class ids."
+_BLACK_AND_WHITE = {0, 255}
+_NEAR, _BLURRED_SHARE = 64, 0.1
+"""In a black and white JPEG, at most this share of the pixels is further than that from both."""
+_VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled")
 
 
 @dataclass(frozen=True)
@@ -41,34 +47,100 @@ class Classes:
             return [int(folder) for folder in folders]
         if self.names is None and len(folders) == self.count:
             return list(range(self.count))
-        has = f"the classes {_listed(self.names)}" if self.names else f"{self.count} classes"
         raise InputError(
-            f"the dataset's class folders are {_listed(folders)}, and the model has {has}. "
+            f"the dataset's class folders are {_listed(folders)}, and the model has {self._described}. "
             f"Say which is which, as in `classes: {{{folders[0]}: 0}}`."
         )
 
+    def with_legend(self, legend: Legend, is_needed: bool) -> "Classes":
+        """The dataset's own names for its values or colours, in place of the job's `classes`."""
+        ids = {name.casefold(): number for number, name in enumerate(self.names or ())}
+        by_name = {
+            key: ids.get(name.casefold(), "ignore" if name.casefold() in _VOID else None)
+            for key, name in legend.names.items()
+        }
+        if ids and None not in by_name.values():
+            return replace(self, given={key: to for key, to in by_name.items() if to is not None})
+        if not ids and len(legend.names) == self.count:
+            in_order = {key: number for number, key in enumerate(legend.names)}
+            if is_needed or list(in_order) == list(map(str, range(self.count))):
+                return replace(self, names=list(legend.names.values()), given=in_order if is_needed else None)
+        if is_needed:
+            raise InputError(
+                f"{legend.file} gives the masks' colours the classes {_listed(list(legend.names.values()))}, "
+                f"and the model has {self._described}. "
+                f'Say which is which, as in `classes: {{"{next(iter(legend.names))}": 0}}`.'
+            )
+        return self
+
+    @cached_property
     def table(self) -> dict[int, int] | None:
         return None if self.given is None else {_code(key): self._id(to) for key, to in self.given.items()}
 
     def of_mask(self, mask: LabelFile) -> NDArray[np.int32]:
         """[*spatial], with `IGNORE` where a pixel does not count."""
-        table, codes = self.table(), _codes(mask.values)
-        if mask.palette is not None and table and max(table) >= _COLOR:
-            codes = _codes(mask.palette)[codes]
-        if codes.dtype.itemsize <= 2 and codes.dtype.kind == "u":  # counting is far quicker than sorting
-            present, places = np.flatnonzero(np.bincount(codes.ravel())), codes
-            ids = np.zeros(present[-1] + 1, np.int32)
-            ids[present] = [self._class(int(code), table, mask) for code in present]
-        else:
-            present = np.unique(codes)
-            ids = np.array([self._class(int(code), table, mask) for code in present], np.int32)
-            places = np.searchsorted(present, codes)
-        return np.asarray(ids[places])
+        codes, present = self._codes(mask)
+        ids = np.array([self._class(code, mask) for code in self.meant(mask, present)], np.int32)
+        if codes.dtype.itemsize > 2:
+            return np.asarray(ids[np.searchsorted(present, codes)])
+        by_code = np.zeros(present[-1] + 1, np.int32)
+        by_code[present] = ids
+        return np.asarray(by_code[codes])
 
-    def _class(self, code: int, table: Mapping[int, int] | None, mask: LabelFile) -> int:
-        grey = _COLOR + code * 0x010101 if 0 <= code < 256 and mask.palette is None else code
-        plain = code & 255 if code == _COLOR + (code & 255) * 0x010101 else code
-        for form in (code, grey, plain) if table is not None else ():
+    def checked(self, mask: LabelFile) -> dict[int, int]:
+        """Refuses what `of_mask` would. If a palette's indices are the ids, it gives each colour's index."""
+        present = self._codes(mask)[1]
+        for code in (meant := self.meant(mask, present)):
+            self._class(code, mask)
+        if mask.palette is None or meant != present or _repeats_a_color(mask.palette[: present[-1] + 1]):
+            return {}
+        return dict(zip(label_files.packed(mask.palette[present]).tolist(), present, strict=True))
+
+    def _codes(self, mask: LabelFile) -> tuple[NDArray[Any], list[int]]:
+        codes = self._unblurred(mask) if mask.is_lossy else mask.codes
+        return codes, label_files.counted(codes)[0].tolist()
+
+    def meant(self, mask: LabelFile, present: list[int]) -> list[int]:
+        """What the mask's codes stand for. A palette's indices are class ids, unless it only stores greys.
+
+        Optimisers and GIF writers give a grey picture a palette, in an order that differs from file to file.
+        """
+        listed = (self.table or {}).keys()
+        if mask.is_one_bit:
+            return present if not listed or 1 in listed else [255 * code for code in present]
+        if (palette := mask.palette) is None:
+            return present
+        colors: list[int] = label_files.packed(palette[present]).tolist()
+        if max(listed, default=0) >= COLOR:
+            return colors
+        greys, used = [color & 255 for color in colors], palette[: present[-1] + 1, 0].tolist()
+        if _repeats_a_color(palette[: len(used)]):
+            return present
+        if (palette == palette[:, :1]).all():
+            # The job may list the indices of a palette that runs from black upwards.
+            are_indices = used[0] == 0 and used == sorted(used) and listed >= {*present}
+            return present if are_indices and not listed >= {*greys} else greys
+        is_binary = listed == _BLACK_AND_WHITE if listed else self.count == 2
+        return greys if is_binary and {*colors} <= {COLOR, COLOR + 0xFFFFFF} else present
+
+    def _unblurred(self, mask: LabelFile) -> NDArray[np.uint8]:
+        """Compression moves values by a few levels. Only black and white are far enough apart for that."""
+        values = mask.values.max(-1)
+        in_between = np.mean((values >= _NEAR) & (values <= 255 - _NEAR))
+        if 0 < values.max() < 128 or in_between > _BLURRED_SHARE:
+            raise InputError(f"{_LOSSY} Make the masks again from their source, and save them as PNG.")
+        if (self.table or {}).keys() != _BLACK_AND_WHITE:
+            raise InputError(
+                f"{_LOSSY} Save the masks as PNG. If they are only black and white, "
+                "`classes: {0: 0, 255: 1}` takes each pixel as the nearer of the two."
+            )
+        return np.where(values >= 128, np.uint8(255), np.uint8(0))
+
+    def _class(self, code: int, mask: LabelFile) -> int:
+        table = self.table
+        grey = COLOR + code * 0x010101 if 0 <= code < 256 and mask.palette is None else code
+        plain = code & 255 if code == COLOR + (code & 255) * 0x010101 else code
+        for form in (code, grey, plain):
             if table and form in table:
                 return table[form]
         if code == self.ignored:
@@ -77,14 +149,17 @@ class Classes:
             return code
         if table is None and code == 255:
             raise InputError(QUESTION)
-        held = f"the colour #{code - _COLOR:06x}" if code >= _COLOR else f"the value {code}"
-        lossy = " JPEG blurs a mask's values: save it as PNG." * (mask.format == "jpeg")
+        held = f"the {'colour' if code >= COLOR else 'value'} {label_files.shown(code)}"
         if table is not None:
-            raise InputError(f"it holds {held}, which the job's `classes` does not list.{lossy}")
+            raise InputError(f"it holds {held}, which the job's `classes` does not list.")
         raise InputError(
-            f"it holds {held}, and the model's classes are 0 to {self.count - 1}. "
-            f"The job's `classes` maps values or colours to them.{lossy}"
+            f"it holds {held}, and the model's classes are 0 to {self.count - 1}. The job's `classes` maps "
+            "values or colours to them, and `tapwise datasets show` lists those that the masks hold."
         )
+
+    @property
+    def _described(self) -> str:
+        return f"the classes {_listed(self.names)}" if self.names else f"{self.count} classes"
 
     def _id(self, to: int | str) -> int:
         if isinstance(to, str) and to in (self.names or ()):
@@ -98,6 +173,11 @@ class Classes:
         raise InputError(f"classes: expected an id from 0 to {self.count - 1}{named} or ignore, got {to!r}")
 
 
+def _repeats_a_color(palette: NDArray[Any]) -> bool:
+    """Such a palette was never meant to be seen, so only its indices count."""
+    return len(np.unique(label_files.packed(palette))) < len(palette)
+
+
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:12])) + f" and {len(names) - 12} more" * (len(names) > 12)
 
@@ -107,19 +187,8 @@ def _code(key: str) -> int:
     if re.fullmatch(r"-?\d{1,9}", text, re.ASCII):
         return int(text)
     if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
-        return _COLOR + int(text[1:], 16)
+        return COLOR + int(text[1:], 16)
     parts = re.split(r"\s*,\s*|\s+", text.strip("()[] "))
     if len(parts) == 3 and all(re.fullmatch(r"\d{1,3}", p, re.ASCII) and int(p) < 256 for p in parts):
-        return _COLOR + int.from_bytes(bytes(map(int, parts)))
+        return COLOR + int.from_bytes(bytes(map(int, parts)))
     raise InputError(f'classes: expected a value such as 255 or a colour such as "#ff8000", got {key!r}')
-
-
-def _codes(values: NDArray[Any]) -> NDArray[Any]:
-    if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values == np.rint(values)).all()):
-        raise InputError("it holds values that are not whole numbers, so they are no class ids")
-    if values.shape[-1] == 3:
-        return np.asarray(values.astype(np.int64) @ np.array([1 << 16, 1 << 8, 1]) + _COLOR)
-    plane = values[..., 0]
-    if plane.dtype.kind == "u":
-        return plane
-    return plane.astype(np.uint8 if plane.min() >= 0 and plane.max() < 256 else np.int64)

@@ -1,120 +1,169 @@
-"""Which files of a dataset belong together, by their names alone."""
+"""Which file of one set belongs to which of another, by their names alone.
 
+Two names match if they are the same once what all of their own set begin or end with is left out. So
+`a_leftImg8bit.png` matches `a_gtFine_labelIds.png`, and `volume-7.nii` matches `segmentation-7.nii`.
+Folders count only where the names alone repeat.
+"""
+
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
-from tapwise_export.media import formats
-from tapwise_lowering.errors import InputError
-from tapwise_lowering.ir.signature import check_names
+from tapwise_export.media import cases, formats
+from tapwise_server.datasets import patterns
 
-INPUT_FOLDERS = ("images", "image", "imgs", "img", "inputs", "input", "volumes", "lr", "x", "imagestr")
-LABEL_FOLDERS = (
-    "masks",
-    "mask",
-    "labels",
-    "label",
-    "targets",
-    "target",
-    "annotations",
-    "depth",
-    "hr",
-    "y",
-    "labelstr",
-)
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("val", "valid", "validation"), "validation"
-)
-_ENDING = re.compile(r"[_.-](mask|label|labels|seg|segmentation|gt|target|depth|hr|lr|image|img|0000)$")
+_PROBES, _AFFIXES, _MODALITIES = 12, 5, 32
+_TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
+_NUMBER = re.compile(r"\d{1,18}")
+_MODALITY = re.compile(r"_(\d{4})$")
+_DICOM_HEAD = bytes(128) + b"DICM"
+"""A dataset lists a file with no known suffix only if it is DICOM."""
+
+_Affixes = tuple[str, str]
 
 
-class File(NamedTuple):
-    parts: tuple[str, ...]
-    """Its path, without any wrapping folder or split."""
-    name: str
-    """In the archive."""
+class Item(NamedTuple):
+    """One case's files in one set: a file, its modalities, or a DICOM series."""
+
+    stem: str
+    files: Sequence[str]
+    problem: str | None = None
 
 
-def splits(names: Sequence[str]) -> dict[str, list[File]]:
-    """Under `train`, and under `validation` and `test` if the dataset has such folders beside it."""
-    files = [File(tuple(name.split("/")), name) for name in names]
-    files = _unwrapped([file for file in files if len(file.parts) > 1] or files)
-    found: dict[str, list[File]] = {}
-    for parts, name in files:
-        level = _split_level(parts)
-        kind = "train" if level is None else _SPLITS[parts[level].lower()]
-        rest = parts if level is None else parts[:level] + parts[level + 1 :]
-        found.setdefault(kind, []).append(File(rest, name))
-    if "train" in found:
-        return found
-    if len(found) > 1:
-        raise InputError("the dataset has only folders for validation and testing, and none to train on")
-    return {"train": found.popitem()[1]}
+class Match(NamedTuple):
+    pairs: list[tuple[Item, Item]]
+    alone: tuple[list[Item], list[Item]]
+    """Of each side, those with no partner."""
+    twins: list[tuple[Item, Item]]
+    """Items of one side that have the same name."""
+
+    @property
+    def quality(self) -> tuple[int, int]:
+        return len(self.pairs), -sum(map(len, (*self.alone, self.twins)))
 
 
-def _split_level(parts: Sequence[str]) -> int | None:
-    """A `train` that holds pictures itself is a folder like any other: it may be a class."""
-    if len(parts) == 2 and _SPLITS.get(parts[0].lower()) == "train":
-        return None
-    return next((level for level, folder in enumerate(parts[:-1][:2]) if folder.lower() in _SPLITS), None)
+class _Names:
+    def __init__(self, names: Collection[str]) -> None:
+        self.all, self.probes = set(names), sorted(set(names))[:: len(set(names)) // _PROBES + 1]
+
+    @cached_property
+    def affixes(self) -> list[_Affixes]:
+        """Every beginning and ending that they all share, in whole words and numbers."""
+        tokens = _TOKEN.findall(self.probes[0])
+        start = os.path.commonprefix(list(self.all))
+        end = os.path.commonprefix([name[::-1] for name in self.all])[::-1]
+        starts = [each for n in range(len(tokens)) if start.startswith(each := "".join(tokens[: n + 1]))]
+        ends = [each for n in range(len(tokens)) if end.endswith(each := "".join(tokens[-n - 1 :]))]
+        return list(product(["", *starts[-_AFFIXES:]], ["", *ends[-2 * _AFFIXES :]]))
 
 
-def _unwrapped(files: list[File]) -> list[File]:
-    """A picture that lies beside the folders, such as a preview, belongs to none and is left out."""
-    while len(tops := {f.parts[0] for f in files if len(f.parts) > 1}) == 1 and any(
-        len(f.parts) > 2 for f in files
-    ):
-        files = [File(f.parts[1:], f.name) for f in files if len(f.parts) > 2 and f.parts[0] in tops]
-    return files
+class Side:
+    """A set of files, ready to be matched with others."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        self.items = items
+        places = [item.stem.casefold().rpartition("/") for item in items]
+        self.folders, self.stems = [place[0] for place in places], [place[2] for place in places]
+        self.names = _Names(self.stems)
+
+    @classmethod
+    def of(cls, files: Collection[str]) -> "Side":
+        return cls([Item(patterns.stem(name), [name]) for name in sorted(files)])
+
+    @cached_property
+    def grouped(self) -> "Side | None":
+        """As modalities and series, if it can be read so. Serving groups a folder's files the same way."""
+        numbers = {found[1] for stem in self.stems if (found := _MODALITY.search(stem))}
+        channels = len(numbers) if "0000" in numbers and len(numbers) <= _MODALITIES else 1
+        files = [item.files[0] for item in self.items]
+        if channels == 1 and not is_dicom(files[0]):
+            return None
+        found = cases.of_input(files, "", cases.Takes(3, {"": channels}, ""), lambda _: _DICOM_HEAD)
+        return Side([Item(case.stem, case.files[""], case.problem) for case in found]) if found else None
+
+    @property
+    def repeats(self) -> bool:
+        return len(self.names.all) < len(self.items)
 
 
-def folders(files: Iterable[File]) -> list[str]:
-    found = sorted({file.parts[0] for file in files if len(file.parts) > 1})
-    if len(found) < 2:
-        raise InputError(
-            "the dataset needs folders: `images` beside `masks` or `targets`, or one for each class. "
-            f"It has {f'only {found[0]!r}' if found else 'none'}."
-        )
+def match(inputs: Side, labels: Side) -> Match:
+    found = _match(inputs, labels)
+    if len(found.pairs) < len(inputs.items) and inputs.grouped:
+        grouped = _match(inputs.grouped, labels)
+        return grouped if grouped.pairs and grouped.quality > found.quality else found
     return found
 
 
-def pairs(files: Sequence[File], input_folder: str | None, label_folder: str | None) -> list[tuple[str, str]]:
-    """Each input and its label: the same path in the other folder, but for suffix, case and an ending."""
-    present = folders(files)
-    given = [name for name in (input_folder, label_folder) if name is not None]
-    check_names("folder", given, present, complete=False)
-    inputs = input_folder or _folder("input", [name for name in present if name != label_folder], present)
-    labels = label_folder or _folder("label", [name for name in present if name != inputs], present)
-    for tidy in (False, True):
-        xs, ys = (_by_stem(files, folder, tidy) for folder in (inputs, labels))
-        if xs.keys() & ys.keys():
-            break
-    for own, other, folder in ((xs, ys, labels), (ys, xs, inputs)):
-        if alone := sorted(name for stem, name in own.items() if stem not in other):
-            more = f", and nor have {len(alone) - 1} more" * (len(alone) > 1)
-            raise InputError(f"{alone[0]} has no file of the same name in {folder!r}{more}")
-    return sorted((name, ys[stem]) for stem, name in xs.items())
+def is_dicom(name: str) -> bool:
+    return formats.split(name)[1] in (None, "dicom")
 
 
-def _folder(role: str, candidates: Sequence[str], present: Sequence[str]) -> str:
-    usual = INPUT_FOLDERS if role == "input" else LABEL_FOLDERS
-    found = [name for name in candidates if name.lower() in usual] or candidates
-    if role == "input" and len(found) == 2:  # the other of two has a label's name
-        found = [name for name in found if name.lower() not in LABEL_FOLDERS]
-    if len(found) != 1:
-        raise InputError(
-            f"say which folder is the `{role}`: the dataset has {', '.join(map(repr, present[:20]))}"
-        )
-    return found[0]
+def shared_name(input_stem: str, label_stem: str) -> str:
+    """Of one pair: `a_1` for `a_1_image` and `a_1_mask`, or else the folder that both are in."""
+    (folder, _, x), y = input_stem.rpartition("/"), label_stem.rpartition("/")[2]
+    shared = "".join(os.path.commonprefix([_TOKEN.findall(x), _TOKEN.findall(y)])).rstrip("-_. ")
+    return f"{folder}/{shared}" if shared else folder
 
 
-def _by_stem(files: Iterable[File], folder: str, tidy: bool) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for file in files:
-        if file.parts[0] == folder and len(file.parts) > 1:
-            path = "/".join(file.parts[1:]).casefold()
-            stem, known = formats.split(path)
-            stem = stem if known else path.rpartition(".")[0]
-            if (other := found.setdefault(_ENDING.sub("", stem) if tidy else stem, file.name)) != file.name:
-                raise InputError(f"{other} and {file.name} have the same name, so neither can be paired")
-    return found
+def _match(xs: Side, ys: Side) -> Match:
+    by_folder = xs.repeats or ys.repeats
+    # As `case_1/image.nii` and `case_1/mask.nii` are.
+    if len(xs.names.all) == len(ys.names.all) == 1 and (by_folder or xs.folders == ys.folders):
+        stems: tuple[Sequence[object], ...] | None = ([""] * len(xs.items), [""] * len(ys.items))
+    else:
+        stems = _cores(xs.stems, xs.names, ys.stems, ys.names) or _first_numbers(xs, ys)
+    if stems is None:
+        return Match([], (list(xs.items), list(ys.items)), [])
+    if by_folder:
+        own, other = _own_folders(xs.folders, ys.folders), _own_folders(ys.folders, xs.folders)
+        folders = _cores(own, _Names(own), other, _Names(other)) or (own, other)
+        stems = tuple(list(zip(*keys, strict=True)) for keys in zip(folders, stems, strict=True))
+    twins, by_key = [], (dict[object, Item](), dict[object, Item]())
+    for side, keys, items in zip((xs, ys), stems, by_key, strict=True):
+        for key, item in zip(keys, side.items, strict=True):
+            if (first := items.setdefault(key, item)) is not item:
+                twins.append((first, item))
+    x, y = by_key
+    alone = [x[key] for key in x if key not in y], [y[key] for key in y if key not in x]
+    return Match([(x[key], y[key]) for key in x if key in y], alone, twins)
+
+
+def _core(name: str, affixes: _Affixes) -> str:
+    return name[len(affixes[0]) : len(name) - len(affixes[1])]
+
+
+def _cores(
+    xs: Sequence[str], x_names: _Names, ys: Sequence[str], y_names: _Names
+) -> tuple[list[str], list[str]] | None:
+    """Both lists without the affixes that make most of a sample match, and of those the shortest."""
+    if len(y_names.all) > len(x_names.all):
+        found = _cores(ys, y_names, xs, x_names)
+        return found and (found[1], found[0])
+    best, most = None, 0
+    for y_affixes in y_names.affixes:
+        cores = [core for name in y_names.probes if (core := _core(name, y_affixes)).strip("-_. /")]
+        for start, end in x_names.affixes if len(cores) > most else ():
+            if (count := sum(f"{start}{core}{end}" in x_names.all for core in cores)) > most:
+                best, most = ((start, end), y_affixes), count
+    return best and ([_core(x, best[0]) for x in xs], [_core(y, best[1]) for y in ys])
+
+
+def _first_numbers(xs: Side, ys: Side) -> tuple[list[int], list[int]] | None:
+    """For `7.jpg` and `task-7-annotation-31.png`: only if that number tells every file of both sets apart."""
+    x, y = ([int(found[0]) for s in side.stems if (found := _NUMBER.search(s))] for side in (xs, ys))
+    are_distinct = len(set(x)) == len(xs.items) > 1 and len(set(y)) == len(ys.items) > 1
+    return (x, y) if are_distinct and set(y) <= set(x) else None
+
+
+def _own_folders(folders: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Without those that name the set: all of its files are in them, and none of the other set's."""
+    paths = set(folders)
+    counts = Counter(part for path in paths for part in set(path.split("/")))
+    elsewhere = {part for path in set(others) for part in path.split("/")}
+    role = {part for part, count in counts.items() if count == len(paths)} - elsewhere
+    short = {path: "/".join(part for part in path.split("/") if part not in role) for path in paths}
+    return [short[path] for path in folders]

@@ -1,16 +1,21 @@
-"""The files that a predict job reads, by relative names: a dataset's, or those under a prefix."""
+"""Files by their relative names: those of a zip file, of a folder, or under a prefix of the store."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tapwise_export.errors import TooLargeError
+from tapwise_export.errors import TooLargeError, naming
 from tapwise_export.format.archive import DAMAGE
 from tapwise_lowering.errors import InputError
-from tapwise_server.datasets import archives
-from tapwise_server.store.backends import Backend
+from tapwise_server.datasets import archives, listing
+
+if TYPE_CHECKING:
+    from tapwise_server.store.backends import Backend
+
+MAX_FILE_BYTES = 4 << 30
 
 
 class Source(NamedTuple):
@@ -18,22 +23,40 @@ class Source(NamedTuple):
     read: Callable[[str, int], bytes]
     """Up to that many of a file's bytes. Any thread may call it."""
 
+    def whole(self, name: str) -> bytes:
+        with naming(name):
+            if len(data := self.read(name, MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+                raise TooLargeError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
+        return data
+
+
+def opened(path: Path) -> AbstractContextManager[Source]:
+    """A zip file or a folder."""
+    return nullcontext(of_folder(path)) if path.is_dir() else of_zip(path)
+
+
+def of_folder(path: Path) -> Source:
+    return Source(lambda: listing.in_folder(path), listing.reader(path))
+
 
 @contextmanager
 def of_zip(path: Path) -> Iterator[Source]:
     with archives.opened(path) as (archive, members):
-
-        def read(name: str, most: int) -> bytes:
-            try:
-                with archive.open(members[name]) as file:
-                    return file.read(most)
-            except DAMAGE as error:
-                raise InputError(f"it is damaged in the dataset's zip file: {error}") from None
-
-        yield Source(members.keys, read)
+        yield of_archive(archive, members)
 
 
-def of_prefix(backend: Backend, prefix: str, max_files: int) -> Source:
+def of_archive(archive: zipfile.ZipFile, members: Mapping[str, zipfile.ZipInfo]) -> Source:
+    def read(name: str, most: int) -> bytes:
+        try:
+            with archive.open(members[name]) as file:
+                return file.read(min(most, members[name].file_size + 1))
+        except DAMAGE as error:
+            raise InputError(f"it is damaged in the dataset's zip file: {error}") from None
+
+    return Source(members.keys, read)
+
+
+def of_prefix(backend: "Backend", prefix: str, max_files: int) -> Source:
     def names() -> list[str]:
         if len(found := list(islice(backend.names(prefix), max_files + 1))) > max_files:
             raise TooLargeError(f"{prefix}/ has more than {max_files:,} files; --max-dataset-files sets it")

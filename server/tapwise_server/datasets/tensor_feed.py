@@ -10,7 +10,6 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from numpy.typing import NDArray
 
-from tapwise_export.format.storage import Arrays
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.dtypes import DTYPES
 from tapwise_lowering.ir.graph import TensorSpec
@@ -18,7 +17,7 @@ from tapwise_lowering.ir.signature import check_names
 from tapwise_server.datasets import columns
 from tapwise_server.datasets.classes import AMBIGUITY
 from tapwise_server.datasets.contents import Contents
-from tapwise_server.datasets.feed import Reader
+from tapwise_server.datasets.feed import Progress, Reader
 from tapwise_server.datasets.keys import LABEL
 
 
@@ -70,18 +69,20 @@ class TensorFeed:
         found = {key: self.contents.columns[name] for key, name in self._names.items()}
         return {key: ShapeDtypeStruct(c["shape"][1:], DTYPES[c["dtype"]]) for key, c in found.items()}
 
+    def check(self, path: Path, scratch: Path, rows: Sequence[int], tell: Progress) -> None:
+        if not self.bounds:
+            return
+        with columns.opened(path, self.contents.format, [b.column for b in self.bounds], scratch) as found:
+            for done, number in enumerate(rows, 1):
+                for bound in self.bounds:
+                    _check(found[bound.column].row(number), bound, number)
+                tell(done, len(rows))
+
     @contextmanager
     def opened(self, path: Path, scratch: Path) -> Iterator[Reader]:
         names = self._names
         with columns.opened(path, self.contents.format, names.values(), scratch) as found:
-
-            def read(number: int) -> Arrays:
-                row = {key: found[name].row(number) for key, name in names.items()}
-                for bound in self.bounds:
-                    _check(row[LABEL + bound.column], bound, number)
-                return row
-
-            yield read
+            yield lambda number: {key: found[name].row(number) for key, name in names.items()}
 
 
 def _described(column: Mapping[str, Any]) -> str:

@@ -23,7 +23,7 @@ Files: TypeAlias = File | Sequence[File]
 """Several are the slices of a DICOM series, or else one for each channel."""
 
 MAX_SLICES = 10_000
-_AFFINE_TOLERANCE = 1e-2
+AFFINE_TOLERANCE = 1e-2
 """Millimetres. Tools round a header's numbers differently."""
 _ZIP_SLACK = 64 << 20
 """For the headers of a series."""
@@ -84,7 +84,7 @@ def lie_together(first: Picture, second: Picture) -> bool:
     """For two of the same sides: whether their voxels are in the same places, as far as their files say."""
     if first.nifti is None or second.nifti is None:
         return True
-    return bool(np.allclose(first.nifti.affine, second.nifti.affine, rtol=0, atol=_AFFINE_TOLERANCE))
+    return bool(np.allclose(first.nifti.affine, second.nifti.affine, rtol=0, atol=AFFINE_TOLERANCE))
 
 
 def _kind(file: File) -> str | None:

@@ -63,6 +63,12 @@ def picture_of(values: NDArray[Any], image: Any, kind: str, orientation: str | N
     return Picture(values, 1, kind, image, _spacing(image, orientation))
 
 
+def oriented_affine(image: Any, orientation: str | None) -> NDArray[Any]:
+    """Of the voxels as `picture_of` turns them."""
+    turn = orientations.inv_ornt_aff(_turn(image, orientation), (*image.shape, 1, 1)) if orientation else None
+    return np.asarray(image.affine if turn is None else image.affine @ turn)
+
+
 def _axes(image: Any, orientation: str | None) -> list[int]:
     """The stored axis that each of the model's axes is."""
     return np.argsort(_turn(image, orientation)[:, 0]).tolist() if orientation else [0, 1, 2]
