@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tapwise.cli.datasets import ID
 from tapwise_export.format import documents
 from tapwise_lowering.errors import InputError
 
-_ID = re.compile(r"[0-9a-f]{64}")
 _SHARE = re.compile(r"\s*0?\.\d+\s*")
 
 
@@ -46,6 +46,6 @@ def with_datasets(job: Mapping[str, Any], folder: Path, upload: Callable[[Path],
         path = folder / Path(text.strip()).expanduser()
         if text.strip() and path.exists():
             paths[name] = path
-        elif not (_ID.fullmatch(text) or (name == "validation" and _SHARE.fullmatch(text))):
+        elif not (ID.fullmatch(text) or (name == "validation" and _SHARE.fullmatch(text))):
             raise InputError(f"{name}: there is no file or folder {path}, and {text!r} is no dataset's id")
     return {**job, **{name: upload(path) for name, path in paths.items()}}

@@ -47,6 +47,7 @@ class Push(NamedTuple):
     engine: str | None
     widen: bool
     processing: Mapping[str, Any] | None
+    candidate: bool = False
 
     def query(self) -> dict[str, Any]:
         given = self._asdict() | {"processing": self.processing and json.dumps(self.processing, default=str)}

@@ -46,7 +46,9 @@ class Windows:
             raise InputError("augment.flip: only a volume has a depth")
         for name, like in whole.items():
             own = self._sides(like.shape)
-            if (self.augment.flip or self.augment.warps or sides != self.size) and any(a % b for a, b in zip(own, sides, strict=False)):
+            if (self.augment.flip or self.augment.warps or sides != self.size) and any(
+                a % b for a, b in zip(own, sides, strict=False)
+            ):
                 raise InputError(
                     f"augment: {name!r} has the size {list(own)}, which is no multiple of {list(sides)}"
                 )

@@ -1,6 +1,5 @@
 """The class of each whole picture: from its folder, from a table, or from the start of its name."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -19,14 +18,18 @@ class NoClassesError(InputError):
     """Nothing says which class a picture is of."""
 
 
-def find(by_split: Mapping[str, Sequence[File]], kept: Mapping[str, str], column: str | None) -> tuple[Found, str]:
+def find(
+    by_split: Mapping[str, Sequence[File]], kept: Mapping[str, str], column: str | None
+) -> tuple[Found, str]:
     """Also where they came from, for a message."""
     files = [file for own in by_split.values() for file in own]
     training = next(iter(by_split.values()))
     if column is None and (found := _by_folders(training, files)):
         return found, "the training set's class folders"
     index = texts.Index((file.name, file.name) for file in files)
-    tables = {name: _by_table(name, text, index, column) for name, text in kept.items() if texts.is_table(name)}
+    tables = {
+        name: _by_table(name, text, index, column) for name, text in kept.items() if texts.is_table(name)
+    }
     if tables := {name: table for name, table in tables.items() if table}:
         found = dict.fromkeys(file.name for file in files)
         for table in tables.values():
@@ -51,11 +54,11 @@ def _by_folders(training: Sequence[File], files: Sequence[File]) -> Found:
     """A picture that lies beside the folders, such as a preview, belongs to none and is left out."""
     marked = [file for file in training if file.level is not None]
     paths = {tuple(_folders(file)) for file in marked or training}
-    while len({path[:1] for path in paths if path}) == 1:
-        paths = {path[1:] for path in paths}
-    if len(classes := {path[0] for path in paths if path}) < 2:
+    depth = 0
+    while len(classes := {path[depth] for path in paths if len(path) > depth}) == 1:
+        depth += 1
+    if not classes:
         return {}
-    depth = len(os.path.commonprefix([f for file in marked or training if classes & {*(f := _folders(file))}]))
     found: Found = {}
     for file in files:
         folders = _folders(file)

@@ -1,7 +1,7 @@
 """From a mask's values or colours, or a folder's name, to class ids."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -80,7 +80,7 @@ class Classes:
     def of_mask(self, mask: LabelFile) -> NDArray[np.int32]:
         """[*spatial], with `IGNORE` where a pixel does not count."""
         codes, present = self._codes(mask)
-        ids = np.array([self._class(code, mask) for code in self.meant(mask, present)], np.int32)
+        ids = np.array([self._class(code, mask) for code in self._meant(mask, present)], np.int32)
         if codes.dtype.itemsize > 2:
             return np.asarray(ids[np.searchsorted(present, codes)])
         by_code = np.zeros(present[-1] + 1, np.int32)
@@ -90,9 +90,9 @@ class Classes:
     def checked(self, mask: LabelFile) -> dict[int, int]:
         """Refuses what `of_mask` would. If a palette's indices are the ids, it gives each colour's index."""
         present = self._codes(mask)[1]
-        for code in (meant := self.meant(mask, present)):
+        for code in (codes := self._meant(mask, present)):
             self._class(code, mask)
-        if mask.palette is None or meant != present or _repeats_a_color(mask.palette[: present[-1] + 1]):
+        if mask.palette is None or codes != present or _repeats_a_color(mask.palette[: present[-1] + 1]):
             return {}
         return dict(zip(label_files.packed(mask.palette[present]).tolist(), present, strict=True))
 
@@ -100,28 +100,8 @@ class Classes:
         codes = self._unblurred(mask) if mask.is_lossy else mask.codes
         return codes, label_files.counted(codes)[0].tolist()
 
-    def meant(self, mask: LabelFile, present: list[int]) -> list[int]:
-        """What the mask's codes stand for. A palette's indices are class ids, unless it only stores greys.
-
-        Optimisers and GIF writers give a grey picture a palette, in an order that differs from file to file.
-        """
-        listed = (self.table or {}).keys()
-        if mask.is_one_bit:
-            return present if not listed or 1 in listed else [255 * code for code in present]
-        if (palette := mask.palette) is None:
-            return present
-        colors: list[int] = label_files.packed(palette[present]).tolist()
-        if max(listed, default=0) >= COLOR:
-            return colors
-        greys, used = [color & 255 for color in colors], palette[: present[-1] + 1, 0].tolist()
-        if _repeats_a_color(palette[: len(used)]):
-            return present
-        if (palette == palette[:, :1]).all():
-            # The job may list the indices of a palette that runs from black upwards.
-            are_indices = used[0] == 0 and used == sorted(used) and listed >= {*present}
-            return present if are_indices and not listed >= {*greys} else greys
-        is_binary = listed == _BLACK_AND_WHITE if listed else self.count == 2
-        return greys if is_binary and {*colors} <= {COLOR, COLOR + 0xFFFFFF} else present
+    def _meant(self, mask: LabelFile, present: list[int]) -> list[int]:
+        return meant(mask, present, (self.table or {}).keys(), self.count)
 
     def _unblurred(self, mask: LabelFile) -> NDArray[np.uint8]:
         """Compression moves values by a few levels. Only black and white are far enough apart for that."""
@@ -138,7 +118,7 @@ class Classes:
 
     def _class(self, code: int, mask: LabelFile) -> int:
         table = self.table
-        grey = COLOR + code * 0x010101 if 0 <= code < 256 and mask.palette is None else code
+        grey = label_files.as_color(code) if mask.palette is None else code
         plain = code & 255 if code == COLOR + (code & 255) * 0x010101 else code
         for form in (code, grey, plain):
             if table and form in table:
@@ -171,6 +151,30 @@ class Classes:
             return int(text)
         named = f", one of {_listed(self.names)}" if self.names else ""
         raise InputError(f"classes: expected an id from 0 to {self.count - 1}{named} or ignore, got {to!r}")
+
+
+def meant(mask: LabelFile, present: list[int], listed: Set[int] = frozenset(), count: int = 2) -> list[int]:
+    """What the mask's codes stand for. A palette's indices are class ids, unless it only stores greys.
+
+    Optimisers and GIF writers give a grey picture a palette, in an order that differs from file to file.
+    `listed` are the codes in the job's `classes`, and `count` is the model's classes.
+    """
+    if mask.is_one_bit:
+        return present if not listed or 1 in listed else [255 * code for code in present]
+    if (palette := mask.palette) is None:
+        return present
+    colors: list[int] = label_files.packed(palette[present]).tolist()
+    if max(listed, default=0) >= COLOR:
+        return colors
+    greys, used = [color & 255 for color in colors], palette[: present[-1] + 1, 0].tolist()
+    if _repeats_a_color(palette[: len(used)]):
+        return present
+    if (palette == palette[:, :1]).all():
+        # The job may list the indices of a palette that runs from black upwards.
+        are_indices = used[0] == 0 and used == sorted(used) and listed >= {*present}
+        return present if are_indices and not listed >= {*greys} else greys
+    is_binary = listed == _BLACK_AND_WHITE if listed else count == 2
+    return greys if is_binary and {*colors} <= {COLOR, COLOR + 0xFFFFFF} else present
 
 
 def _repeats_a_color(palette: NDArray[Any]) -> bool:

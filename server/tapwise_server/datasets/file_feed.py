@@ -69,14 +69,16 @@ class FileFeed:
 
             def colors_of(example: Example) -> tuple[str, dict[int, int]]:
                 with naming(example.label):
-                    return example.label, classes.checked(self.data.label_file(source, example, self.max_pixels))
+                    return example.label, classes.checked(
+                        self.data.label_file(source, example, self.max_pixels)
+                    )
 
             for done, (name, colors) in enumerate(prefetched(colors_of, (self.examples[n] for n in rows)), 1):
                 for color, index in colors.items():
                     if (first := first_seen.setdefault(color, (index, name)))[0] != index:
                         raise InputError(
-                            f"{first[1]} and {name} have their palettes in different orders, so their indices "
-                            "are no class ids. Say what each colour means, as in "
+                            f"{first[1]} and {name} have their palettes in different orders, so their "
+                            "indices are no class ids. Say what each colour means, as in "
                             f'`classes: {{"{shown(color)}": {first[0]}}}`.'
                         )
                 tell(done, len(rows))
@@ -103,7 +105,7 @@ class FileFeed:
         return row | {LABEL + COLUMN: values, VALID + COLUMN: valid[0]}
 
     def _fitted(self, label: Label, picture: Picture, sides: Sequence[int]) -> tuple[NDArray[Any], ...]:
-        """The label at the scale that its input was fitted to, and the pixels that count: [planes, *sides]."""
+        """The label at its fitted input's scale, and what counts. Both are [planes, *sides]."""
         if label.target is None:
             grid = fitting.spacing_spans(picture.sides, picture.spacing, self.data.spec.input)
             return tuple(_nearest(each, grid, sides)[None] for each in (label.values, label.valid))

@@ -29,7 +29,9 @@ class LabelFile(NamedTuple):
     @property
     def holds_whole_numbers(self) -> bool:
         values = self.values
-        return values.dtype.kind != "f" or bool((abs(values) < 2**31).all() and (values == values.round()).all())
+        return values.dtype.kind != "f" or bool(
+            (abs(values) < 2**31).all() and (values == values.round()).all()
+        )
 
     @property
     def codes(self) -> NDArray[Any]:
@@ -51,6 +53,11 @@ def packed(colors: NDArray[Any]) -> NDArray[np.int64]:
 
 def unpacked(code: int) -> tuple[int, ...]:
     return tuple((code - COLOR).to_bytes(3)) if COLOR <= code < COLOR + (1 << 24) else (code,)
+
+
+def as_color(code: int) -> int:
+    """A grey level's colour. Any other code stays."""
+    return COLOR + code * 0x010101 if 0 <= code < 256 else code
 
 
 def shown(code: int) -> str:

@@ -54,6 +54,13 @@ class Labelled:
     """A label's sides over its input's."""
     planes: int
     """The channels of the model's result."""
+    test_problem: str | None
+
+    def examples(self, split: str) -> list[Example]:
+        """As in `splits`, but it refuses a test split from which files had to be left out."""
+        if split == TEST and self.test_problem:
+            raise InputError(self.test_problem)
+        return self.splits[split]
 
     @property
     def class_names(self) -> Sequence[str] | None:
@@ -109,7 +116,9 @@ class Labelled:
         if nifti is not None and picture.nifti is not None and max(self.zoom) == 1:
             from tapwise_export.media.codecs.volumes import oriented_affine  # nibabel is slow to import
 
-            first, second = (oriented_affine(each, self.spec.input.orientation) for each in (nifti, picture.nifti))
+            first, second = (
+                oriented_affine(each, self.spec.input.orientation) for each in (nifti, picture.nifti)
+            )
             if not np.allclose(first, second, rtol=0, atol=AFFINE_TOLERANCE):
                 raise InputError(
                     f"its affine differs from that of {example.name}, so their voxels lie in different places"
@@ -117,7 +126,11 @@ class Labelled:
 
 
 def of(
-    spec: ProcessingSpec, contents: Contents, selection: Selection, on_classes: bool | None = None, class_ids: Mapping[str, int] | None = None
+    spec: ProcessingSpec,
+    contents: Contents,
+    selection: Selection,
+    on_classes: bool | None = None,
+    class_ids: Mapping[str, int] | None = None,
 ) -> Labelled:
     """`on_classes` is whether the labels are classes. By default, the kind of the model's output says.
 
@@ -131,13 +144,16 @@ def of(
         raise InputError("loss: class folders and `classes` need cross_entropy, binary_cross_entropy or dice")
     zoom = _zoom(sides, spec.size) if task == "images" else (1,) * len(spec.size)
     layout = layouts.find(contents, Wanted(task, spec.takes.inputs, zoom[0]), selection)
-    data = Labelled(spec, task, layout.splits, None, {}, zoom, planes)
+    data = Labelled(spec, task, layout.splits, None, {}, zoom, planes, layout.test_problem)
     if task not in ("masks", "classes"):
         return data
     named = spec.output.classes or ()
-    # A model that gives ids, and has no names for them, may give any that a mask's byte can hold.
-    count = max(planes, 2) if is_float(spec.y.dtype) or spec.output.kind == "mask" else len(named) or 255
-    classes = Classes(count, named if len(named) == count else None, selection.classes, selection.ignore_index)
+    count = max(planes, 2) if is_float(spec.y.dtype) or spec.output.kind == "mask" else len(named)
+    if not count:
+        raise InputError("the model gives class ids, so its processing must name them in output.classes")
+    classes = Classes(
+        count, named if len(named) == count else None, selection.classes, selection.ignore_index
+    )
     if task == "masks":
         return replace(data, classes=_of_masks(classes, layout, contents))
     return _of_pictures(data, classes, layout, class_ids)
@@ -180,15 +196,20 @@ def _of_masks(classes: Classes, layout: Layout, contents: Contents) -> Classes:
     return classes
 
 
-def _of_pictures(data: Labelled, classes: Classes, layout: Layout, class_ids: Mapping[str, int] | None) -> Labelled:
+def _of_pictures(
+    data: Labelled, classes: Classes, layout: Layout, class_ids: Mapping[str, int] | None
+) -> Labelled:
     names = layout.class_names
     ids = dict(class_ids or zip(names, classes.of_folders(names), strict=True))
     if classes.names is None and list(ids.values()) == list(range(classes.count)) and data.planes > 1:
         classes = replace(classes, names=list(ids))
     kept = {}
     for split, examples in layout.splits.items():
-        if split != TEST and (strays := [each for each in examples if each.label not in ids]):
-            raise InputError(f"{strays[0].name} is of the class {strays[0].label!r}, and no training file is")
+        if strays := [each for each in examples if each.label not in ids]:
+            problem = f"{strays[0].name} is of the class {strays[0].label!r}, and no training file is"
+            if split != TEST:
+                raise InputError(problem)
+            data = replace(data, test_problem=problem)
         if own := [each for each in examples if ids.get(each.label, IGNORE) != IGNORE]:
             kept[split] = own
     if next(iter(layout.splits)) not in kept:

@@ -46,6 +46,8 @@ class Layout:
     """None if the labels are classes of whole pictures."""
     notes: list[str] = field(default_factory=list)
     """Where the splits or the classes came from, and what was left out."""
+    test_problem: str | None = None
+    """What is wrong with the test split. Only a job that reads that split minds."""
 
     @property
     def class_names(self) -> list[str]:
@@ -77,7 +79,7 @@ def _given_inputs(given: Inputs | None, wanted: Wanted) -> dict[str, list[str]] 
     if given is None:
         return None
     named = given if isinstance(given, dict) else {next(iter(wanted.inputs)): given}
-    if wanted.task is not None:
+    if None not in wanted.inputs.values():  # there is a model
         check_names("input", named, list(wanted.inputs))
     found = {name: [own] if isinstance(own, str) else list(own) for name, own in named.items()}
     if not 0 < min(map(len, found.values()), default=0) <= sum(map(len, found.values())) <= 64:
@@ -162,8 +164,10 @@ def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Lay
     return replace(layout, notes=[f"The classes come from {origin}.", *layout.notes])
 
 
-def _checked(parts: dict[str, _Split], contents: Contents, selection: Selection, found: Roles | None) -> Layout:
-    notes, first = [], next(iter(parts))
+def _checked(
+    parts: dict[str, _Split], contents: Contents, selection: Selection, found: Roles | None
+) -> Layout:
+    notes, first, test_problem = [], next(iter(parts)), None
     if first == TRAIN and not any(part.examples for split, part in parts.items() if split != TRAIN):
         lists = _lists(contents.texts, parts[TRAIN].examples, found)
         # Kaggle's train.csv beside a train folder adds nothing.
@@ -179,11 +183,17 @@ def _checked(parts: dict[str, _Split], contents: Contents, selection: Selection,
             )
             if not (selection.skip_unpaired or split == TEST):
                 raise InputError(f"{problem}. {_SKIP}")
+            test_problem = None if selection.skip_unpaired else f"{problem}. {_SKIP}"
             notes.append(f"Left out: {problem}.")
     if not parts[first].examples:
         chosen = f" for {json.dumps(found._asdict(), ensure_ascii=False)}" if found else ""
         raise InputError(f"the dataset has no training example{chosen}")
-    return Layout({s: parts[s].examples for s in splits.SPLITS if s in parts and parts[s].examples}, found, notes)
+    return Layout(
+        {s: parts[s].examples for s in splits.SPLITS if s in parts and parts[s].examples},
+        found,
+        notes,
+        test_problem,
+    )
 
 
 class _List(NamedTuple):

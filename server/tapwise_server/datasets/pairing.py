@@ -5,7 +5,6 @@ Two names match if they are the same once what all of their own set begin or end
 Folders count only where the names alone repeat.
 """
 
-import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from tapwise_export.media import cases, formats
 from tapwise_server.datasets import patterns
+from tapwise_server.datasets.splits import shared_start
 
 _PROBES, _AFFIXES, _MODALITIES = 12, 5, 32
 _TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
@@ -54,8 +54,8 @@ class _Names:
     def affixes(self) -> list[_Affixes]:
         """Every beginning and ending that they all share, in whole words and numbers."""
         tokens = _TOKEN.findall(self.probes[0])
-        start = os.path.commonprefix(list(self.all))
-        end = os.path.commonprefix([name[::-1] for name in self.all])[::-1]
+        start = "".join(shared_start(self.all))
+        end = "".join(shared_start([name[::-1] for name in self.all]))[::-1]
         starts = [each for n in range(len(tokens)) if start.startswith(each := "".join(tokens[: n + 1]))]
         ends = [each for n in range(len(tokens)) if end.endswith(each := "".join(tokens[-n - 1 :]))]
         return list(product(["", *starts[-_AFFIXES:]], ["", *ends[-2 * _AFFIXES :]]))
@@ -105,7 +105,7 @@ def is_dicom(name: str) -> bool:
 def shared_name(input_stem: str, label_stem: str) -> str:
     """Of one pair: `a_1` for `a_1_image` and `a_1_mask`, or else the folder that both are in."""
     (folder, _, x), y = input_stem.rpartition("/"), label_stem.rpartition("/")[2]
-    shared = "".join(os.path.commonprefix([_TOKEN.findall(x), _TOKEN.findall(y)])).rstrip("-_. ")
+    shared = "".join(shared_start([_TOKEN.findall(x), _TOKEN.findall(y)])).rstrip("-_. ")
     return f"{folder}/{shared}" if shared else folder
 
 

@@ -31,6 +31,8 @@ class Family:
     files: Sequence[File]
     in_folder: bool = False
     """Whether the pattern is a folder's name and no more."""
+    is_rest: bool = False
+    """Whether the pattern also selects the labels, which were taken out."""
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -43,7 +45,9 @@ class Family:
         return frozenset.intersection(*map(words_in, paths))
 
     def without(self, other: "Family") -> "Family":
-        return Family(self.pattern, [file for file in self.files if file.name not in other.names])
+        return Family(
+            self.pattern, [file for file in self.files if file.name not in other.names], is_rest=True
+        )
 
 
 def words_in(text: str) -> frozenset[str]:

@@ -6,7 +6,7 @@ path says so, or else whose pixels do. Where that leaves a choice, the user is a
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -22,7 +22,9 @@ from tapwise_server.datasets.splits import File
 Task = Literal["masks", "classes", "depth", "images"]
 _INPUT_WORDS = words_in("image img input volume imaging rgb photo frame scan x lr low noisy blur")
 _TASK_WORDS = {
-    "masks": words_in("mask label annotation annot trainannot ann seg segmentation trimap semantic"),
+    "masks": words_in(
+        "mask label labeled labelled annotation annot trainannot ann seg segmentation trimap semantic"
+    ),
     "depth": words_in("depth disparity disp"),
     "images": words_in("hr high clean sharp"),
 }
@@ -71,7 +73,7 @@ def find(
     columns = _columns(patterns.families(files), xs[0] if xs else None, y)
     choice = _Choice(columns, samples, wanted)
     if y is None:
-        y = choice.label([c for c in columns if not any(c.names <= x.names for x in xs)])
+        y = choice.label([c for c in columns if not (c.is_rest or any(c.names <= x.names for x in xs))])
     return Roles(inputs or choice.inputs([c for c in columns if c is not y], y), y.pattern)
 
 
@@ -95,14 +97,16 @@ def _columns(families: list[Family], x: Family | None, y: Family | None) -> list
 
     couples = list(product([x] if x else families, [y] if y else families))
     named = [(a, b) for a, b in couples if (b.words - a.words) & _LABEL_WORDS]
-    if not (anchor := _best(named, quality) or _best(couples, quality)):
+    if not (anchor := _best(named, families, quality) or _best(couples, families, quality)):
         raise NoPairsError(
             f"no files of the dataset pair up by name as inputs and labels. It has {_listed(families)}. "
             "It needs, say, `images/a.jpg` with `masks/a.png`, or `a.jpg` with `a_mask.png`."
         )
     columns, others = list(anchor), dict[Family, tuple[int, int]]()
     for family in families:
-        if all(family.names.isdisjoint(column.names) for column in columns):
+        # Any one file would pair with a lone input beside it, as `scan.nii` does with `mask.nii`.
+        is_stray = len(family.files) == 1 and _folder(family) == _folder(anchor[0]) != _folder(anchor[1])
+        if not is_stray and all(family.names.isdisjoint(column.names) for column in columns):
             others[family] = max(quality(family, anchor[1]), quality(anchor[0], family))
     for family in sorted(others, key=others.__getitem__, reverse=True):
         is_aligned = 2 * others[family][0] > min(len(each.files) for each in (family, *anchor))
@@ -112,19 +116,23 @@ def _columns(families: list[Family], x: Family | None, y: Family | None) -> list
 
 
 def _best(
-    couples: Iterable[tuple[Family, Family]], quality: Callable[[Family, Family], tuple[int, int]]
+    couples: Sequence[tuple[Family, Family]],
+    families: Sequence[Family],
+    quality: Callable[[Family, Family], tuple[int, int]],
 ) -> tuple[Family, Family] | None:
     """The most pairs, and then the fewest files left over. Labels may lie among their inputs."""
 
     def most_pairs(couple: tuple[Family, Family]) -> int:
         return min(len(couple[0].files), len(couple[1].files))
 
-    best, highest = None, (0, 0)
+    best, highest, known = None, (0, 0), {family.names for family in families}
     for a, b in sorted(couples, key=most_pairs, reverse=True):
         if most_pairs((a, b)) < highest[0]:
             break
         if not a.names.isdisjoint(b.names):
             if not b.names < a.names or len(a.files) - len(b.files) < highest[0]:
+                continue
+            if a in families and a.names - b.names in known:  # the rest has a pattern of its own
                 continue
             a = a.without(b)
         if (found := quality(a, b)) > highest:
@@ -152,6 +160,8 @@ class _Choice:
         self._samples = {c: [samples[name] for name in sorted(c.names & samples.keys())] for c in columns}
 
     def label(self, candidates: Sequence[Family]) -> Family:
+        if not candidates:
+            raise InputError("`input` selects all the files that pair up, and leaves none to be the labels")
         best = _top(candidates, self._as_label)
         if len(best) > 1:
             rest = [column for column in self._words if column not in best]
@@ -214,6 +224,10 @@ def _top(columns: Sequence[Family], rank: Callable[[Family], tuple[int, ...] | i
     return [column for column in columns if rank(column) == highest]
 
 
+def _folder(family: Family) -> list[str]:
+    return family.files[0].folders
+
+
 def _tokens(family: Family) -> set[str]:
     """Of its pattern. `train` has fewer than `train_hq`, and is the plainer."""
     return set(re.findall(r"[^\W_]+", family.pattern.lower()))
@@ -224,7 +238,9 @@ def _typed(fields: Mapping[str, object]) -> str:
 
 
 def _either(options: Sequence[str]) -> str:
-    return ", or ".join(options[:_SHOWN]) + f", or one of {len(options) - _SHOWN} more" * (len(options) > _SHOWN)
+    return ", or ".join(options[:_SHOWN]) + f", or one of {len(options) - _SHOWN} more" * (
+        len(options) > _SHOWN
+    )
 
 
 def _listed(families: Sequence[Family]) -> str:

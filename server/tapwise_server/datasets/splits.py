@@ -1,9 +1,8 @@
 """Which split a file is in, by the names of its folders."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -78,6 +77,12 @@ def _by_level(
     return {split: found[split] for split in SPLITS if split in found}
 
 
+def shared_start(sequences: Collection[Sequence[str]]) -> Sequence[str]:
+    """The letters, or the folders, that all of them begin with."""
+    first, last = min(sequences, key=tuple), max(sequences, key=tuple)
+    return first[: next((n for n, each in enumerate(first) if each != last[n]), len(first))]
+
+
 def _unwrapped(names: Sequence[str]) -> list[File]:
-    wrapper = os.path.commonprefix(list(names)).rpartition("/")[0]
+    wrapper = "".join(shared_start(names)).rpartition("/")[0]
     return [File(name, name[len(wrapper) :].lstrip("/")) for name in names]

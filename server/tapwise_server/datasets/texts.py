@@ -92,7 +92,9 @@ def kept(names: Iterable[str], pictures: Sequence[str], read: Callable[[str, int
                 continue
             data = read(name, room + 1)
         if (room := room - len(data)) < 0 or len(found) == MAX_FILES:
-            raise TooLargeError(f"the dataset's lists and tables are over {MAX_FILES} files or {MAX_BYTES} bytes")
+            raise TooLargeError(
+                f"the dataset's lists and tables are over {MAX_FILES} files or {MAX_BYTES} bytes"
+            )
         found[name] = _decoded(data)
     return found
 
@@ -106,7 +108,7 @@ def is_table(name: str) -> bool:
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file lists, by its name: `train.txt` does, and VOC's `aeroplane_train.txt` does not."""
+    """The split that a file lists: `train.txt` does, and VOC's `aeroplane_train.txt` does not."""
     stem = PurePosixPath(name.lower()).stem
     if stem in (TRAINVAL, "default"):  # CVAT calls its one subset `default`
         return TRAINVAL

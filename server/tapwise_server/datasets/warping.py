@@ -1,6 +1,6 @@
 """A window that is zoomed and rotated, as tap tables for the resampler that serves.
 
-A rotation is one table over its plane's pixels in a row, with four taps. Any other axis has a table of its own.
+A rotation is one table over its plane's pixels in a row, with four taps. Any other axis has its own.
 """
 
 import math
@@ -58,7 +58,9 @@ class Warp:
         zoom = np.floor_divide(sides, view.sides)
         size, centre = (zoom * view.size).tolist(), (zoom * view.centre).tolist()
         half = [count / 2 / view.scale for count in size]
-        spans = [Span(at - each, at + each, count) for at, each, count in zip(centre, half, size, strict=True)]
+        spans = [
+            Span(at - each, at + each, count) for at, each, count in zip(centre, half, size, strict=True)
+        ]
         # Where each of the window's pixels lies, along each axis. They broadcast to the window.
         places = list(np.ix_(*(span.centres.astype(np.float32) for span in spans)))
         if view.plane:
@@ -71,7 +73,9 @@ class Warp:
         box = []
         for place, side in zip(places, sides, strict=True):
             self.inside &= (place >= 0) & (place < side)
-            first, last = (min(max(math.floor(end), 0), side - 1) for end in (place.min() - 1, place.max() + 1))
+            first, last = (
+                min(max(math.floor(end), 0), side - 1) for end in (place.min() - 1, place.max() + 1)
+            )
             box.append(slice(first, last + 1))
         # From here on, all is within the box that the window reads: a volume may be far larger.
         self._box, self._sides = tuple(box), [part.stop - part.start for part in box]

@@ -105,7 +105,9 @@ def _of_tensors(
         kind = spec.output.kind if spec else None
         for loss in recipe.loss:
             if loss.label and loss.name not in ON_CLASSES and kind != "depth":
-                images[LABEL + loss.label] = Shades.of(target_options(spec)) if spec and kind == "image" else None
+                images[LABEL + loss.label] = (
+                    Shades.of(target_options(spec)) if spec and kind == "image" else None
+                )
         return _whole(feed, _augmenting(plain, augment, recipe, feed, images))
 
     validation = None if recipe.validation is None else part(other or data, Augment(recipe.augment.crop))
@@ -155,7 +157,9 @@ def _of_files(
     size = _crop(recipe, spec.size)
     is_fitted = spec.input.fit in ("resize", "crop", "letterbox") and not spec.input.keep_aspect
     if is_fitted and any(kept > side for kept, side in zip(size, spec.size, strict=True)):
-        raise InputError(f"augment.crop: the processing fits each picture to {list(spec.size)}, which is less")
+        raise InputError(
+            f"augment.crop: the processing fits each picture to {list(spec.size)}, which is less"
+        )
     ignored = next((loss.ignore_index for loss in recipe.loss if loss.ignore_index is not None), None)
     selection = Selection(recipe.input, recipe.label, recipe.classes, ignored, recipe.skip_unpaired)
     own = labelled.of(spec, data, selection, True in on_classes)

@@ -1,8 +1,6 @@
 """Datasets as people make them, and what is refused. No model runs here."""
 
-import io
 import tracemalloc
-from contextlib import ExitStack
 
 import nibabel
 import numpy as np
@@ -12,62 +10,15 @@ import torch
 from PIL import Image
 
 import tapwise
-from tapwise_export.media.processing import Processing
-from tapwise_export.media.spec import ProcessingSpec
-from tapwise_server.datasets import batches, columns, pairing
+from tapwise_server.datasets import columns, splits
 from tapwise_server.training import terms
-from tapwise_server.training.plan import Subject
 from tapwise_server.training.recipe import Loss
-from tests.support.models import Net
+from tests.support.datasets import IDS, MASK, PAIR, PHOTO, batches_of, model, npz
 from tests.support.pictures import AFFINE, photo, saved, sideways
 from tests.support.references import assert_matches, noise
 from tests.support.training import Job, tensors
 
-IDS = np.random.default_rng(0).integers(0, 3, (8, 8), np.uint8)
 PALETTE = [9, 9, 9, 255, 0, 0, 0, 128, 0]
-PHOTO, MASK = saved(photo(8, 8)), saved(Image.fromarray(IDS))
-PAIR = {"images/a.png": PHOTO, "masks/a.png": MASK}
-
-
-class Classifier(Net):
-    def forward(self, x):
-        return super().forward(x).mean((2, 3))
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """By name, with any processing."""
-    nets = {"plain": Net(), "scaler": Net(scale=2), "volume": Net(1, rank=3), "classifier": Classifier()}
-    bundles = {}
-
-    def subject(name="plain", kind="labels", output=None, **fields):
-        if name not in bundles:
-            x = noise(2, 1, 8, 8, 8) if name == "volume" else noise(2, 3, 8, 8)
-            dynamic = {"x": {0: "batch", 2: "height", 3: "width"}}
-            bundles[name] = tapwise.export(
-                nets[name], (x,), tmp_path_factory.mktemp(name), formats=[], dynamic=dynamic
-            )
-        bundle = bundles[name]
-        processing = Processing.from_json({"input": fields, "output": {"kind": kind, **(output or {})}})
-        return Subject.of(bundle)._replace(
-            processing_spec=ProcessingSpec.of(processing, bundle.graph, bundle.sample_sizes)
-        )
-
-    return subject
-
-
-def batches_of(job):
-    with ExitStack() as held:
-        part = job.plan.parts.training
-        for _, batch in batches.for_training(
-            part, job.opened(held, part), job.plan.recipe, range(job.plan.steps)
-        ):
-            yield batch
-
-
-@pytest.fixture
-def read(tmp_path):
-    return lambda subject, data, **fields: list(batches_of(Job(tmp_path, subject, data, **fields)))
 
 
 def with_palette():
@@ -76,12 +27,7 @@ def with_palette():
     return image
 
 
-def npz(save=np.savez, **columns):
-    save(buffer := io.BytesIO(), **columns)
-    return buffer.getvalue()
-
-
-def test_tensor_files_give_their_rows_in_order_and_start_over(model, read):
+def test_tensor_files_give_their_rows_in_order_and_start_over(read):
     x, y = noise(5, 3, 8, 8), np.stack([IDS] * 5)
     odd = npz(x=np.asfortranarray(x), y=y.astype(">u2").astype("u1"), notes=np.array([{}], object))
     for data in (tensors(x=x, y=y), npz(x=x.astype(">f4"), y=y), npz(np.savez_compressed, x=x, y=y), odd):
@@ -99,7 +45,7 @@ def test_columns_are_found_beside_tensors_of_types_that_are_not_read(tmp_path):
             assert [found[name].row(n).tolist() for n in range(5)] == stored[name].tolist()
 
 
-def test_an_archive_as_people_make_it_gives_what_a_clean_one_does(model, read):
+def test_an_archive_as_people_make_it_gives_what_a_clean_one_does(read):
     (clean,) = read(model(), PAIR)
     assert_matches(clean["label:label"][0], IDS.astype(np.int32))
     assert_matches(clean["x"][0], np.moveaxis(np.asarray(photo(8, 8)), -1, 0) / np.float32(255))
@@ -130,7 +76,7 @@ def test_an_archive_as_people_make_it_gives_what_a_clean_one_does(model, read):
             assert_matches(batch[name], array, 0)
 
 
-def test_masks_follow_a_map_of_values_or_colours(model, read):
+def test_masks_follow_a_map_of_values_or_colours(read):
     named = model(output={"classes": ["road", "car", "tree"]})
     by_colour = {"#090909": "tree", "255, 0, 0": 0, "(0,128,0)": "ignore"}
     cases = [
@@ -144,7 +90,7 @@ def test_masks_follow_a_map_of_values_or_colours(model, read):
         assert (batch["valid:label"][0] == (IDS != 2)).all()
 
 
-def test_a_mask_of_0_and_255_is_a_question(tmp_path, model, read):
+def test_a_mask_of_0_and_255_is_a_question(tmp_path, read):
     data = {**PAIR, "masks/a.png": saved(Image.fromarray(np.uint8(IDS > 0) * 255))}
     with pytest.raises(tapwise.InputError, match=r"masks/a\.png: it holds 255.*foreground.*ignore"):
         Job(tmp_path, model(), data)
@@ -155,7 +101,7 @@ def test_a_mask_of_0_and_255_is_a_question(tmp_path, model, read):
 
 
 @pytest.mark.parametrize("fit", ["resize", "crop", "letterbox", "tile", "pad"])
-def test_a_mask_stays_on_its_picture_through_any_fit_crop_and_flip(model, read, fit):
+def test_a_mask_stays_on_its_picture_through_any_fit_crop_and_flip(read, fit):
     ids = np.random.default_rng(0).integers(0, 3, (4, 8), np.uint8).repeat(4, 0).repeat(4, 1)
     data = {
         "images/a.png": saved(Image.fromarray(ids * 100).convert("RGB")),
@@ -172,7 +118,7 @@ def test_a_mask_stays_on_its_picture_through_any_fit_crop_and_flip(model, read, 
     assert [batch["x"].tobytes() for batch in again] == [batch["x"].tobytes() for batch in found]
 
 
-def test_target_images_are_cropped_at_their_own_scale(model, read):
+def test_target_images_are_cropped_at_their_own_scale(read):
     small = photo(20, 30)
     data = {"lr/a.png": saved(small), "hr/a.png": saved(small.resize((60, 40), Image.Resampling.NEAREST))}
     for batch in read(
@@ -183,7 +129,7 @@ def test_target_images_are_cropped_at_their_own_scale(model, read):
         read(model("scaler", "image", fit="tile"), {**data, "hr/a.png": saved(small)})
 
 
-def test_volumes(model, read):
+def test_volumes(read):
     ids = np.random.default_rng(0).integers(0, 3, (12, 9, 6)).astype(np.int16)
     scan, moved = (nibabel.Nifti1Image(ids, affine).to_bytes() for affine in (AFFINE, np.eye(4)))
     subject = model("volume", fit="tile", window=[0, 2], range=[0, 2], orientation="RAS")
@@ -194,7 +140,7 @@ def test_volumes(model, read):
         read(model("volume", fit="tile"), {"images/a.nii": scan, "labels/a.nii": moved})
 
 
-def test_class_folders(tmp_path, model, read):
+def test_class_folders(tmp_path, read):
     data = {f"pets/{name}/1.png": PHOTO for name in ("Cat", "dog", "ant")}
     plain, named = (
         model("classifier", "classes", output) for output in (None, {"classes": ["ant", "dog", "cat"]})
@@ -231,13 +177,17 @@ GOOD = tensors(x=X, y=Y)
         (GOOD, {"optimizer": {"name": "adam", "momentum": 0.9}}, "adam has no such setting"),
         (GOOD, {"optimizer": {"lr": True}}, "optimizer.lr: should not be true or false"),
         (GOOD, {"optimizer": {"lr": "nan"}}, "optimizer.lr: should be"),
-        (GOOD, {"loss": "focal"}, "should be 'cross_entropy', "),
+        (GOOD, {"loss": "hinge"}, "should be 'cross_entropy', "),
         (GOOD, {"loss": {"name": "ce", "class_weights": [1]}}, "expected 3 numbers"),
         (GOOD, {"freeze": ["cnov.*"]}, "matches no parameter. Did you mean 'conv'"),
         (GOOD, {"freeze": "conv"}, "nothing is left to learn"),
         (GOOD, {"epochs": 1, "steps": 1}, "either `steps` or `epochs`"),
         (GOOD, {"keep": "best"}, "need `validation`"),
-        (GOOD, {"validation": 0.5, "metric": "psnr"}, "measures loss, accuracy, mean_iou, and not psnr"),
+        (
+            GOOD,
+            {"validation": 0.5, "metric": "psnr"},
+            "measures loss, accuracy, mean_iou, dice, and not psnr",
+        ),
         (GOOD, {"augment": {"crop": 9}}, "does not fit within"),
         (tensors(x=X, y=Y[:, :5, :2]), {"augment": {"flip": True}, "loss": "l1"}, "no multiple of"),
         (GOOD[:-9], {}, "not a whole safetensors file"),
@@ -245,13 +195,15 @@ GOOD = tensors(x=X, y=Y)
         (b"\x1f\x8b", {}, "the dataset is gzip; expected"),
         ({**PAIR, "images/b.png": PHOTO}, {}, r"images/b\.png has no file of the same name in 'masks'"),
         ({**PAIR, "images/a.jpg": PHOTO}, {}, "have the same name"),
-        ({"a/a.png": PHOTO, "b/a.png": MASK}, {}, "say which folder is the `input`"),
-        ({"a.png": PHOTO}, {}, "the dataset needs folders"),
+        ({"a/a.png": MASK, "b/a.png": MASK}, {}, 'Write `input: "a"` with `label: "b"`, or'),
+        ({"a.png": PHOTO}, {}, "no files of the dataset pair up"),
+        ({**PAIR, "masks/a.png": saved(Image.fromarray(IDS + 1))}, {}, r"masks/a\.png: it holds the value 3"),
+        ({**PAIR, "masks/a.png": saved(with_palette().convert("RGB"))}, {}, r"a\.png: it holds the colour #"),
         (PAIR, {"classes": {"red": 0}}, "expected a value such as 255 or a colour"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_refused_at_submission(tmp_path, model, data, fields, message):
+def test_what_is_refused_at_submission(tmp_path, data, fields, message):
     with pytest.raises(tapwise.InputError, match=message):
         Job(tmp_path, model(), data, **fields)
 
@@ -262,21 +214,16 @@ def test_what_is_refused_at_submission(tmp_path, model, data, fields, message):
         (tensors(x=X, y=Y * np.uint8([1, 1, 7, 1])[:, None, None]), "row 2 of column 'y' holds the label 7"),
         ({**PAIR, "images/a.png": PHOTO[:60]}, r"images/a\.png: it is damaged or cut short"),
         ({**PAIR, "masks/a.png": MASK[:60]}, r"masks/a\.png: it is damaged or cut short"),
-        ({**PAIR, "masks/a.png": saved(Image.fromarray(IDS + 1))}, r"masks/a\.png: it holds the value 3"),
-        (
-            {**PAIR, "masks/a.png": saved(with_palette().convert("RGB"))},
-            r"masks/a\.png: it holds the colour #",
-        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_fails_later_names_its_file_or_row(tmp_path, model, read, data, message):
+def test_what_fails_later_names_its_file_or_row(tmp_path, read, data, message):
     Job(tmp_path, model(), data)
     with pytest.raises(tapwise.InputError, match=message):
         read(model(), data)
 
 
-def test_memory_does_not_grow_with_the_dataset(tmp_path, model):
+def test_memory_does_not_grow_with_the_dataset(tmp_path):
     def peak(rows):
         data = npz(
             np.savez_compressed,
@@ -306,9 +253,9 @@ def test_memory_does_not_grow_with_the_dataset(tmp_path, model):
     ],
 )
 def test_validation_and_test_folders_never_train(names, expected):
-    found = pairing.splits(names.split())
+    found = splits.by_folders(names.split(), may_be_classes=True)
     listed = (
-        " ".join(file.parts[-1] for file in found.get(kind, ())) for kind in ("train", "validation", "test")
+        " ".join(file.name[-1] for file in found.get(kind, ())) for kind in ("train", "validation", "test")
     )
     assert " | ".join(listed).split() == expected.split()
 

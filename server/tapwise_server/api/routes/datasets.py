@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
@@ -13,9 +13,11 @@ from tapwise_server.api.protocol import schemas
 from tapwise_server.api.routes import paging
 from tapwise_server.api.routes.registry import attachment
 from tapwise_server.api.transport import body
-from tapwise_server.datasets import contents
+from tapwise_server.datasets import contents, report, sources
+from tapwise_server.datasets.layouts import Selection
+from tapwise_server.datasets.roles import Task
 from tapwise_server.errors import ConflictError, DamagedError, NotFoundError
-from tapwise_server.jobs.kinds import predicting, training
+from tapwise_server.jobs.kinds import KINDS, predicting
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.services import Services
 from tapwise_server.store.checkpoints import Checkpoints
@@ -54,11 +56,30 @@ def routes(services: Services) -> APIRouter:
                 raise NotFoundError(str(error)) from None
         return datasets.get(dataset)
 
+    @router.get("/datasets/{dataset}/layout", response_model=report.Report)
+    def get_layout(
+        dataset: str,
+        inputs: Annotated[list[str] | None, Query(alias="input", description="As in a job.")] = None,
+        label: Annotated[str | None, Query(description="As in a job.")] = None,
+        skip_unpaired: bool = False,
+        task: Annotated[Task | None, Query(description="What the labels are. Default: by the files.")] = None,
+        masks: Annotated[int, Query(ge=1, description="How many to read of each split.")] = report.MASKS,
+    ) -> Any:
+        """The pairs, splits and classes that a job would find in it."""
+        if (found := contents.Contents(**datasets.contents(dataset))).format != "files":
+            return report.Report(columns=found.columns)
+        selection = Selection(tuple(inputs) if inputs else None, label, skip_unpaired=skip_unpaired)
+        with (
+            services.store.scratch.folder() as folder,
+            sources.of_zip(datasets.fetch(dataset, folder)) as files,
+        ):
+            return report.of(found, files, selection, task, masks, services.settings.max_pixels)
+
     @router.delete("/datasets/{dataset}", response_model=Dataset)
     def delete_dataset(dataset: str) -> Any:
         """Refused while a queued or running job uses it."""
         found = datasets.get(dataset)
-        for job in (*job_queue.active(training.KIND), *job_queue.active(predicting.KIND)):
+        for job in (job for kind in KINDS for job in job_queue.active(kind)):
             if dataset in (job.request.get("dataset"), job.request.get("validation")):
                 raise ConflictError(f"job {job.id} uses this dataset. Cancel it, or wait for it.")
         datasets.delete(dataset)

@@ -140,6 +140,7 @@ def _train(
         for part, dataset in ((plan.parts.training, ids[0]), (plan.parts.validation, ids[-1])):
             if part is not None:
                 scratch = held.enter_context(context.store.scratch.folder())
+                part.check(datasets.fetch(dataset, folder), scratch)
                 readers.append(held.enter_context(part.feed.opened(datasets.fetch(dataset, folder), scratch)))
         checkpoints = Checkpoints(context.store, context.attempt.job, context.fence)
         loop = Loop(plan, trainer, readers, checkpoints, context.advance)
