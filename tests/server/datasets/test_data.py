@@ -182,7 +182,7 @@ GOOD = tensors(x=X, y=Y)
         (GOOD, {"freeze": ["cnov.*"]}, "matches no parameter. Did you mean 'conv'"),
         (GOOD, {"freeze": "conv"}, "nothing is left to learn"),
         (GOOD, {"epochs": 1, "steps": 1}, "either `steps` or `epochs`"),
-        (GOOD, {"keep": "best"}, "need `validation`"),
+        (GOOD, {"keep": "best"}, "needs `validation`"),
         (
             GOOD,
             {"validation": 0.5, "metric": "psnr"},
