@@ -4,32 +4,37 @@
 """
 
 import os
+import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from fastapi.concurrency import contextmanager_in_threadpool
-from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tapwise_export.hardware import leases
 from tapwise_export.hardware.targets import Target
+from tapwise_export.runtime.loaded_model import Pending
 from tapwise_lowering.errors import InputError
-from tapwise_server import console, logs, tracing
-from tapwise_server.api.app import build_app
-from tapwise_server.api.gateway import Gateway
+from tapwise_server import logs, tracing
+from tapwise_server.errors import DamagedError
 from tapwise_server.jobs import cards, retention
 from tapwise_server.jobs.embedded_worker import embedded_worker
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving import folders
 from tapwise_server.serving.model_cache import ModelCache
 from tapwise_server.settings import Settings
+from tapwise_server.store.database import Outage
 from tapwise_server.store.versions import Version
+
+if TYPE_CHECKING:
+    from tapwise_server.api.gateway import Gateway
+
+_HEAD_START_SECONDS = 1
 
 
 class Running(NamedTuple):
-    app: Gateway
+    app: "Gateway"
     models: ModelCache
     versions: list[Version]
     """What the names of the folders that it was started with mean."""
@@ -47,34 +52,74 @@ def running(settings: Settings, bundles: Sequence[Path], shapes: Sequence[str]) 
         device.target.check_precision(settings.precision)
         services = Services(settings, device)
         held.callback(services.store.database.engine.dispose)
+        needs_worker = threading.Event()
+        if not services.store.registry.names(1):  # no answer can come before a job has run
+            needs_worker.set()
         if settings.worker:
-            held.enter_context(embedded_worker(settings, environment))
-        held.enter_context(retention.applied(services))
+            held.enter_context(embedded_worker(settings, environment, needs_worker))
         held.callback(tracing.start(settings, "tapwise-server"))
         models = ModelCache(services)
         held.callback(models.close)
-        versions = _load(given, services, models)
+        with _loading(given, services, models, needs_worker) as versions:
+            # Only now, since a load spends its time outside Python, and these imports all of theirs inside.
+            from tapwise_server import console
+            from tapwise_server.api.app import build_app
+
+            app = build_app(services, models, console.routes())
         del given  # this frame lasts as long as the server, and must keep no bundle or model in memory
-        yield Running(build_app(services, models, console.routes()), models, versions)
+        held.enter_context(_after_first_answers(services, needs_worker))
+        held.enter_context(retention.applied(services))
+        yield Running(app, models, versions)
 
 
-def _load(given: Sequence[folders.Folder], services: Services, models: ModelCache) -> list[Version]:
-    registered = [folders.register(folder, services) for folder in given]
-    loads = [
-        models.load(version, folders.shapes_for(folder, version))
-        for (version, _), folder in zip(registered, given, strict=True)
-    ]
-    for (_, is_own), load in zip(registered, loads, strict=True):
+@contextmanager
+def _loading(
+    given: Sequence[folders.Folder], services: Services, models: ModelCache, needs_worker: threading.Event
+) -> Iterator[list[Version]]:
+    """The folders' versions load during the block, whose end waits for them."""
+
+    def load(folder: folders.Folder, version: Version) -> Pending:
+        pending = models.load(version, folders.shapes_for(folder, version))
+        pending.compiling.add_done_callback(lambda _: needs_worker.set())
+        return pending
+
+    registered = [(folder, *folders.register(folder, services)) for folder in given]
+    loads = [load(folder, version) for folder, version, _ in registered]
+    yield [version for _, version, _ in registered]
+    for (folder, version, is_own), pending in zip(registered, loads, strict=True):
+        error = pending.exception()
+        if isinstance(error, DamagedError) or not is_own:  # a load checks only its own version's files
+            folders.mend(folder, services)
+            error = error and load(folder, version).exception()
         # A pushed version that cannot load is logged, and must not keep away the server that could delete it.
-        if (error := load.exception()) and is_own:
+        if error and is_own:
             raise error
-    return [version for version, _ in registered]
+
+
+@contextmanager
+def _after_first_answers(services: Services, needs_worker: threading.Event) -> Iterator[None]:
+    """Starting a worker takes seconds of a core, so the requests that waited for a restart go first."""
+
+    def start() -> None:
+        needs_worker.set()
+        with suppress(*Outage):  # every worker does the same as it starts
+            services.prepare_queue()
+
+    (timer := threading.Timer(_HEAD_START_SECONDS, start)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def create_app(
     settings: Settings | None = None, bundles: Sequence[Path] = (), shapes: Sequence[str] = ()
 ) -> ASGIApp:
     """Plain ASGI, which its lifespan starts and stops. By default, the settings are the environment's."""
+    from fastapi.concurrency import contextmanager_in_threadpool  # `running` imports FastAPI later
+    from starlette.routing import Router
+
     settings = settings or Settings.read()
     logs.to_stderr(settings.log_format, with_uvicorn=False)
 

@@ -5,21 +5,23 @@ import ipaddress
 import resource
 import socket
 import ssl
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
 
 from tapwise_lowering.errors import InputError
-from tapwise_server.api.gateway import Gateway
 from tapwise_server.asgi import running
 from tapwise_server.compat import Limits, Listener
 from tapwise_server.settings import Settings
 from tapwise_server.store.store import Store
 from tapwise_server.store.tokens import Tokens, own_secret
+
+if TYPE_CHECKING:
+    from tapwise_server.api.gateway import Gateway
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual 60, so that it never sends on a connection that is being closed."""
@@ -62,7 +64,7 @@ class Server:
         return f"{self._scheme}://{_address(self._socket)}"
 
     @asynccontextmanager
-    async def _grpc(self, app: Gateway, settings: Settings, reserved: socket.socket) -> AsyncIterator[None]:
+    async def _grpc(self, app: "Gateway", settings: Settings, reserved: socket.socket) -> AsyncIterator[None]:
         from tapwise_server.api.rpc.service import serving  # a server without it need not load gRPC
 
         address = reserved.getsockname()[:2]
@@ -93,7 +95,6 @@ class Server:
 def tune_process() -> None:
     """For a process that does nothing but serve."""
     gc.freeze()  # a full collection of all that was imported would stall every request for 100 ms
-    sys.setswitchinterval(0.001)  # a finished run waits this long for the event loop to let go
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 would limit its connections
 

@@ -105,11 +105,15 @@ def serve(
     Example: tapwise serve unet --shape x=1,3,512,512
     """
     from tapwise_export.allocator import collecting_rarely
+    from tapwise_export.hardware import cuda_plugin
     from tapwise_server import logs
     from tapwise_server.settings import Settings
 
     settings = Settings.read(**{name: v for name, v in context.params.items() if name not in _NOT_SETTINGS})
     logs.to_stderr(settings.log_format)
+    sys.setswitchinterval(0.001)  # a load or a run waits this long whenever it needs Python back
+    if settings.device == "cpu":
+        cuda_plugin.leave_unloaded()
     with collecting_rarely():
         from tapwise_server.process import Server, tune_process
 

@@ -1,6 +1,7 @@
 """Gets each executable from a cache or compiles it, and checks it before it counts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
@@ -31,34 +32,42 @@ class Builder:
     """Whether to time each kernel's strategies. The result replaces a stored one that was not timed."""
     beside: ExecutableCache | None = None
     """Another cache. An executable from it is checked and copied, in place of a compile."""
+    while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Around each compile itself, during which no cache is used."""
 
     def __post_init__(self) -> None:
         if self.tune and not self.device.attached:
             raise InputError(f"tuning needs the device, and {self.device.target.name} is not attached here")
 
     def build_all(
-        self, shapes: Sequence[Mapping[str, int]], backward: bool, progress: Progress
+        self,
+        shapes: Sequence[Mapping[str, int]],
+        backward: bool,
+        progress: Progress,
+        forward_only: Sequence[Mapping[str, int]] = (),
     ) -> list[dict[str, Any]]:
         """One report for each shape: that of the forward pass, with the other's under `backward`."""
         if not self.bundle.manifest.is_compiled:
             raise CompileError("this bundle runs on ONNX Runtime, so it has nothing to compile")
         graph, weights = self.bundle.graph, self.bundle.manifest.weights
         gradients = Gradients.everything(graph, weights)
-        programs = [Program(graph, weights, None, self.precision)]
+        forward = Program(graph, weights, None, self.precision)
+        # Every forward pass first, since a server may be waiting for one.
+        steps = [(forward, sizes) for sizes in (*shapes, *forward_only)]
         if backward and gradients.of and gradients.wrt:
-            programs.append(replace(programs[0], gradients=gradients))
+            steps += [(replace(forward, gradients=gradients), sizes) for sizes in shapes]
         self.device.target.check_precision(self.precision)
-        executable.check_dtypes(programs[0], self.device.target)
+        executable.check_dtypes(forward, self.device.target)
         reports: list[dict[str, Any]] = []
-        total = len(programs) * len(shapes)
-        for program in programs:  # every forward pass first, since a server may be waiting for one
-            for sizes in shapes:
-                where = f" at {describe(sizes)}" if sizes else ""
-                progress(len(reports), total, f"{program.direction} for {self.device.target.name}{where}")
-                reports.append(self.build(program, sizes).to_json())
-        progress(total, total, "done")
-        pairs = zip_longest(reports[: len(shapes)], reports[len(shapes) :])
-        return [{**forward, "backward": other} for forward, other in pairs]
+        for program, sizes in steps:
+            where = f" at {describe(sizes)}" if sizes else ""
+            progress(len(reports), len(steps), f"{program.direction} for {self.device.target.name}{where}")
+            reports.append(self.build(program, sizes).to_json())
+        progress(len(steps), len(steps), "done")
+        count = len(shapes) + len(forward_only)
+        return [
+            {**first, "backward": other} for first, other in zip_longest(reports[:count], reports[count:])
+        ]
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> Report:
         key = keys.executable_key(program, sizes, self.device.target)
@@ -101,11 +110,13 @@ class Builder:
         return replace(found, cached=True, recompiled_because=None)
 
     def _compile(self, program: Program, sizes: Mapping[str, int], because: str | None) -> Report:
+        ahead = checks.ReadAhead(self.bundle, program, sizes) if self.device.attached else None
         # The second try has no fast math, which may be what these weights or this shape cannot bear.
         for plain in (False, True):
-            payload, report = executable.compile_program(program, sizes, self.device, self.tune, plain)
+            with self.while_compiling():
+                payload, report = executable.compile_program(program, sizes, self.device, self.tune, plain)
             try:
-                report = self._checked(payload, report, program, sizes)
+                report = self._checked(payload, report, program, sizes, ahead)
                 break
             except BrokenExecutableError as error:
                 because = f"the first one failed: {error}"
@@ -116,7 +127,14 @@ class Builder:
                     ) from None
         return self.cache.put(payload, replace(report, recompiled_because=because))
 
-    def _checked(self, payload: bytes, report: Report, program: Program, sizes: Mapping[str, int]) -> Report:
+    def _checked(
+        self,
+        payload: bytes,
+        report: Report,
+        program: Program,
+        sizes: Mapping[str, int],
+        ahead: checks.ReadAhead | None = None,
+    ) -> Report:
         if not self.device.attached:
             return replace(report, verdict=checks.with_emulated_error(report.verdict, self.bundle, program))
         if (peak := report.peak_memory_bytes or 0) > (budget := self.device.budget or peak):
@@ -124,5 +142,5 @@ class Builder:
             return report if report.verdict.ran else replace(report, verdict=Verdict(False, False, note))
         loaded = executable.load(payload, report, self.device)
         return replace(
-            report, verdict=checks.check(self.bundle, program, sizes, loaded, self.device.check_runs)
+            report, verdict=checks.check(self.bundle, program, sizes, loaded, self.device.check_runs, ahead)
         )

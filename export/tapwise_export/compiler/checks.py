@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +15,16 @@ from tapwise_export.compiler.program import Program
 from tapwise_export.compiler.report import Verdict
 from tapwise_export.compiler.runnable import Bound, Executable
 from tapwise_export.errors import BrokenExecutableError, summary
-from tapwise_export.format.manifest import GRAD, ONNX
+from tapwise_export.format.manifest import GRAD, ONNX, Manifest
 from tapwise_export.format.storage import Arrays
 from tapwise_export.format.stored_bundle import StoredBundle
 from tapwise_export.reference import gradient_samples, probes
 from tapwise_export.reference.comparison import relative_error, tolerance_of
 from tapwise_lowering.ir.signature import shape_at
 from tapwise_lowering.options import EMULATED, FULL
+
+if TYPE_CHECKING:
+    from tapwise_export.reference.onnx_session import Session
 
 TIES = 1e-4
 """The share of values that may differ outright: an argmax or a threshold tips on the last bit."""
@@ -36,6 +40,39 @@ class Reference(NamedTuple):
     """Of gradients: all of them, since one that is zero but for rounding is judged by the others."""
 
 
+def has_verified_onnx(manifest: Manifest) -> bool:
+    status = manifest.formats.get("onnx")
+    return ONNX in manifest.files and status is not None and status.state == "verified"
+
+
+class ReadAhead:
+    """Reads a check's weights and opens its ONNX file on a thread, as while the executable is compiled.
+
+    Nothing runs at the shape yet, since the compile may still find it too large.
+    """
+
+    def __init__(self, bundle: StoredBundle, program: Program, sizes: Mapping[str, int]) -> None:
+        thread = ThreadPoolExecutor(1, "tapwise-read-ahead")
+        self.weights = thread.submit(_weights, bundle, program)
+        is_needed = (
+            not program.gradients and sizes != bundle.sample_sizes and has_verified_onnx(bundle.manifest)
+        )
+        self.session = thread.submit(_session, bundle) if is_needed else None
+        thread.shutdown(wait=False)
+
+
+def _weights(bundle: StoredBundle, program: Program) -> list[Any]:
+    return [*bundle.weight_reader()(program.weight_names).values()]
+
+
+def _session(bundle: StoredBundle) -> "Session":
+    from tapwise_export.format.onnx.bundled import check_files  # slow to import
+    from tapwise_export.reference.onnx_session import Session
+
+    check_files(bundle.path, bundle.manifest.files)
+    return Session(bundle.path / ONNX)
+
+
 @contextmanager
 def running() -> Iterator[None]:
     try:
@@ -45,18 +82,30 @@ def running() -> Iterator[None]:
 
 
 def check(
-    bundle: StoredBundle, program: Program, sizes: Mapping[str, int], executable: Executable, runs: int = 1
+    bundle: StoredBundle,
+    program: Program,
+    sizes: Mapping[str, int],
+    executable: Executable,
+    runs: int = 1,
+    ahead: ReadAhead | None = None,
 ) -> Verdict:
     """Raises `BrokenExecutableError` if it fails to run, or gives other results."""
-    weights = bundle.weight_reader()(program.weight_names)
+    ahead = ahead or ReadAhead(bundle, program, sizes)
+    weights = ahead.weights.result()
     with running():
-        run = executable.bind([*weights.values()], {})
-    return check_bound(bundle, program, sizes, *[run] * runs)
+        run = executable.bind(weights, {})
+    return check_bound(bundle, program, sizes, *[run] * runs, session=ahead.session)
 
 
-def check_bound(bundle: StoredBundle, program: Program, sizes: Mapping[str, int], *runs: Bound) -> Verdict:
+def check_bound(
+    bundle: StoredBundle,
+    program: Program,
+    sizes: Mapping[str, int],
+    *runs: Bound,
+    session: "Future[Session] | None" = None,
+) -> Verdict:
     """`runs` are replicas, or one of them again. All must give the same bits."""
-    arguments, expected, note, scale = _reference(bundle, program, sizes)
+    arguments, expected, note, scale = _reference(bundle, program, sizes, session)
     given = [arguments[name] for name in program.given_names]
     with running():
         actual = dict(zip(program.results, runs[0](*given), strict=True))
@@ -88,7 +137,9 @@ def with_emulated_error(verdict: Verdict, bundle: StoredBundle, program: Program
     return replace(measured, ran=False, checked=False, note=note)
 
 
-def _reference(bundle: StoredBundle, program: Program, sizes: Mapping[str, int]) -> Reference:
+def _reference(
+    bundle: StoredBundle, program: Program, sizes: Mapping[str, int], session: "Future[Session] | None"
+) -> Reference:
     at_sample, graph = sizes == bundle.sample_sizes, program.graph
     inputs = (
         bundle.sample_inputs if at_sample else probes.inputs_at(graph.inputs, bundle.sample_inputs, sizes)
@@ -102,14 +153,11 @@ def _reference(bundle: StoredBundle, program: Program, sizes: Mapping[str, int])
         return Reference(inputs | ones, None, "the bundle has no gradients for this shape")
     if at_sample:
         return Reference(inputs, bundle.sample_outputs, f"{bundle.manifest.sample_source} on the sample")
-    if ONNX not in bundle.manifest.files or bundle.manifest.formats["onnx"].state != "verified":
+    if not has_verified_onnx(bundle.manifest):
         return Reference(inputs, None, "only the sample's shape has a reference, with no verified ONNX file")
-    from tapwise_export.format.onnx.bundled import check_files
-    from tapwise_export.reference.onnx_session import Session
-
     try:
-        check_files(bundle.path, bundle.manifest.files)
-        return Reference(inputs, Session(bundle.path / ONNX).run(inputs), "ONNX Runtime on the ONNX file")
+        opened = session.result() if session else _session(bundle)
+        return Reference(inputs, opened.run(inputs), "ONNX Runtime on the ONNX file")
     except Exception as error:  # ONNX Runtime's errors share no base
         return Reference(inputs, None, f"the ONNX file gives no reference: {summary(error, lines=1)}")
 

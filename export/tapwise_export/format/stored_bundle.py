@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ from tapwise_lowering.ir import signature
 from tapwise_lowering.ir.graph import Graph
 
 T = TypeVar("T")
+_HASHES_AT_ONCE = 4
 
 
 class StoredBundle:
@@ -138,7 +140,11 @@ class StoredBundle:
                 raise BundleError(f"{self.path / MANIFEST} names {name!r}, which is outside the bundle")
             if not (self.path / name).is_file():
                 raise BundleError(f"{self.path / name} is missing. Copy or export the bundle again.")
-            self._check_file(name, "was changed or cut short. Copy or export the bundle again.")
+        check = partial(
+            self._check_file, problem="was changed or cut short. Copy or export the bundle again."
+        )
+        with ThreadPoolExecutor(_HASHES_AT_ONCE) as threads:
+            list(threads.map(check, listed))
 
     def _check_file(self, name: str, problem: str) -> None:
         try:

@@ -12,11 +12,15 @@ _PACKAGES = {f"jax_plugins.xla_cuda{major}": f"jax-cuda{major}-pjrt" for major i
 """Each plug-in's module, the newest first → its package."""
 
 
-class _Inactive(ModuleType):
+class _Unloaded(ModuleType):
     """Takes a plug-in's place, so that JAX has nothing to start and nothing to warn of."""
 
     def initialize(self) -> None:
         """JAX calls this on every plug-in that it finds."""
+
+
+class _Inactive(_Unloaded):
+    """In the place of one that lost to another."""
 
 
 def _in_order() -> list[str]:
@@ -30,6 +34,12 @@ def select() -> None:
     """Leaves JAX only the newest, unless it has made its choice already."""
     for name in _in_order()[1:]:
         sys.modules.setdefault(name, _Inactive(name))
+
+
+def leave_unloaded() -> None:
+    """For a process that uses only the CPU. JAX would load a plug-in's libraries even so."""
+    for name in _in_order():
+        sys.modules.setdefault(name, _Unloaded(name))
 
 
 def package() -> str | None:

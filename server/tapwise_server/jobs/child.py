@@ -21,6 +21,8 @@ from tapwise_export.errors import (
     device_memory_for,
     summary,
 )
+from tapwise_export.hardware import cuda_plugin
+from tapwise_export.hardware.devices import CPU
 from tapwise_export.hardware.leases import Lease
 from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_server import tracing
@@ -34,8 +36,15 @@ from tapwise_server.settings import Settings
 from tapwise_server.store.database import Outage
 from tapwise_server.store.store import Store
 
-PRELOAD = [__name__, "tapwise_server.jobs.kinds", "tapwise_server.training.loop", "psycopg"]
+PRELOAD = [
+    __name__,
+    "tapwise_server.jobs.kinds",
+    "tapwise_server.jobs.preload",
+    "tapwise_server.training.loop",
+    "psycopg",
+]
 """Imported once, by the process that the children are forked from, so that a job starts at once."""
+_BACKGROUND_NICENESS = 5
 _ERROR_TYPES = {DoesNotFitError: "too_large", TooLargeError: "too_large", InputError: "bad_input"}
 
 
@@ -96,9 +105,13 @@ def _isolate(task: Task) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     on_card = task.lease is not None and task.lease.cards[0].target.platform != "cpu"
     if not (on_card or task.job.queue.endswith(routing.URGENT)):
-        os.nice(5)
+        os.nice(_BACKGROUND_NICENESS)
+        with suppress(OSError):  # where Linux schedules each session as a group, only the group's counts
+            Path("/proc/self/autogroup").write_text(str(_BACKGROUND_NICENESS))
     if not on_card:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if routing.device_of(task.job.queue) == CPU.target:
+        cuda_plugin.leave_unloaded()
 
 
 def _end_with_worker() -> None:

@@ -17,20 +17,29 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def embedded_worker(settings: Settings, environment: Mapping[str, str] = os.environ) -> Iterator[None]:
+def embedded_worker(
+    settings: Settings, environment: Mapping[str, str] = os.environ, wanted: threading.Event | None = None
+) -> Iterator[None]:
+    """Given `wanted`, the worker starts only once that is set."""
     stop = threading.Event()
     supervisor = threading.Thread(
-        target=_keep_running, args=(settings, environment, stop), name="tapwise-embedded-worker"
+        target=_keep_running, args=(settings, environment, wanted, stop), name="tapwise-embedded-worker"
     )
     supervisor.start()
     try:
         yield
     finally:
         stop.set()
+        if wanted:
+            wanted.set()
         supervisor.join()
 
 
-def _keep_running(settings: Settings, environment: Mapping[str, str], stop: threading.Event) -> None:
+def _keep_running(
+    settings: Settings, environment: Mapping[str, str], wanted: threading.Event | None, stop: threading.Event
+) -> None:
+    if wanted:
+        wanted.wait()
     while not stop.is_set():
         worker = subprocess.Popen(
             [sys.executable, "-m", "tapwise_server.jobs"],

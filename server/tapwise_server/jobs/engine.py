@@ -1,11 +1,15 @@
-"""DBOS, as Tapwise sets it up."""
+"""DBOS, as Tapwise sets it up. It is imported at its first use, which a restarted server can put off."""
 
 import uuid
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy import Connection
 
 from tapwise_server.store.database import Database
+
+if TYPE_CHECKING:
+    from dbos import DBOSClient, DBOSConfig, EnqueueOptions
 
 APPLICATION = "tapwise"
 WORKFLOW = "deliver"
@@ -18,10 +22,14 @@ def _url(database: Database) -> str:
 
 
 def migrate(database: Database) -> None:
+    from dbos import DBOS
+
     DBOS.migrate(_url(database))
 
 
-def worker_config(database: Database, worker: str) -> DBOSConfig:
+def worker_config(database: Database, worker: str) -> "DBOSConfig":
+    from dbos import DBOSPortableJSONSerializer
+
     return {
         "name": APPLICATION,
         "system_database_url": _url(database),
@@ -40,8 +48,14 @@ class Dispatcher:
     """Puts attempts in DBOS's queues, and takes them out."""
 
     def __init__(self, database: Database) -> None:
-        self._client = DBOSClient(
-            system_database_engine=database.engine,
+        self._database = database
+
+    @cached_property
+    def _client(self) -> "DBOSClient":
+        from dbos import DBOSClient, DBOSPortableJSONSerializer
+
+        return DBOSClient(
+            system_database_engine=self._database.engine,
             serializer=DBOSPortableJSONSerializer(),
             application_name=APPLICATION,
             retry_connection_errors=False,

@@ -19,11 +19,15 @@ class Services:
         self.settings, self.device = settings, device
         self.store = Store(settings)
         self.store.prepare()
-        engine.migrate(self.store.database)
         self.bundles, self.executables = Bundles(self.store), Executables(self.store)
         self.datasets = Datasets(self.store)
         self.tokens, self.uploads = Tokens(self.store.database), Uploads(self.store)
         self.job_queue = JobQueue(self.store.database)
+        if not self.job_queue.newest(1):  # or else DBOS has its tables, and their upgrade can wait a moment
+            self.prepare_queue()
+
+    def prepare_queue(self) -> None:
+        engine.migrate(self.store.database)
 
     @property
     def target(self) -> Target:

@@ -16,7 +16,7 @@ from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import checks
 from tapwise_export.compiler.program import Program
 from tapwise_export.errors import summary
-from tapwise_export.format.manifest import ONNX, ONNX_RUNTIME, Manifest
+from tapwise_export.format.manifest import ONNX_RUNTIME, Manifest
 from tapwise_export.format.storage import Arrays
 from tapwise_export.hardware.devices import Device
 from tapwise_export.runtime.engine import Key, Loaded
@@ -47,10 +47,9 @@ def obstacle(manifest: Manifest, device: Device, settings: Settings) -> str | No
         return "ONNX Runtime runs only on the plain CPU"
     if settings.precision != FULL:
         return f"its ONNX file does not compute in {settings.precision}"
-    status = manifest.formats.get("onnx")
-    if ONNX not in manifest.files or status is None or status.state != "verified":
+    if not checks.has_verified_onnx(manifest):
         return "it has no verified ONNX file"
-    if len({frozenset(check.sizes.items()) for check in status.checks}) < 2:
+    if len({frozenset(check.sizes.items()) for check in manifest.formats["onnx"].checks}) < 2:
         return "its ONNX file was verified at only one shape"
     return None
 

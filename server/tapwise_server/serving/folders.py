@@ -67,14 +67,24 @@ def register(folder: Folder, services: Services) -> tuple[Version, bool]:
     before = registry.folder(folder.name)
     is_deleted = before and before.digest == digest and not registry.with_digest(folder.name, digest)
     if not (is_deleted and registry.numbers(folder.name)):
-        own = services.bundles.whole(folder.name, folder.bundle) or _published(folder, services)
+        own = registry.with_digest(folder.name, digest) or _published(folder, services)
         registry.note_folder(own, folder.shapes)
         if folder.bundle.manifest.is_compiled:  # the same compiles make no new job
-            spec = spec_for(own, services.target, folder.shapes, services.settings.precision, served=True)
-            identity = fingerprint({**spec.request, **keys.toolchain(services.target.platform)})
+            target, precision = services.target, services.settings.precision
+            spec = spec_for(own, target, folder.shapes, precision, served=True, to_serve=True)
+            identity = fingerprint({**spec.request, **keys.toolchain(target.platform)})
             services.job_queue.submit(spec, f"serve {identity}")
     meant = registry.get(folder.name)
     return meant, meant.digest == digest
+
+
+def mend(folder: Folder, services: Services) -> None:
+    """If the folder is a version whose stored files are damaged, it replaces them."""
+    is_version = services.store.registry.with_digest(
+        folder.name, storage.digest(folder.bundle.path / MANIFEST)
+    )
+    if is_version and not services.bundles.whole(folder.name, folder.bundle):
+        _published(folder, services)
 
 
 def shapes_for(folder: Folder, version: Version) -> list[dict[str, int]]:

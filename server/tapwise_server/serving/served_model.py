@@ -12,7 +12,7 @@ from tapwise_export.compiler.footprint import check_limit, nbytes
 from tapwise_export.compiler.local import Terms
 from tapwise_export.compiler.program import Gradients
 from tapwise_export.errors import DoesNotFitError, TooLargeError
-from tapwise_export.format.manifest import GRAD
+from tapwise_export.format.manifest import GRAD, XLA
 from tapwise_export.reference import probes
 from tapwise_export.runtime.engine import Key, Loaded
 from tapwise_export.runtime.loaded_model import LoadedModel, Pending
@@ -150,17 +150,20 @@ class ServedModel(LoadedModel):
     def warm(self, shapes: Sequence[Mapping[str, int]], pending: Pending) -> None:
         """Load the shapes that a version needs before it is ready, and run them on every replica."""
         self._declared += map(dict, shapes)
-        for sizes in (*self._bundle.serving_sizes, *shapes):
-            # An engine that takes any shape is warm after the sample.
-            if sizes is self._bundle.sample_sizes or self.find(self.key(sizes)) is None:
-                loaded = self.load(self.key(sizes), Terms(waiting=pending.waiting))
-                inputs = self._bundle.sample_inputs
-                if sizes != self._bundle.sample_sizes:
-                    inputs = probes.inputs_at(self.graph.inputs, inputs, sizes)
-                for replica in range(self.engine.device.count):
-                    started = time.perf_counter()
-                    loaded.run(inputs, replica)
-                    loaded.seconds = time.perf_counter() - started
+        serving = self._bundle.serving_sizes
+        for sizes in (*serving, *(each for each in shapes if each not in serving)):
+            is_sample = sizes == self._bundle.sample_sizes
+            loaded = self.load(self.key(sizes), Terms(waiting=pending.waiting))
+            # XLA's check has just run the sample. ONNX Runtime takes any shape, and needs only that one.
+            if is_sample == (loaded.engine == XLA):
+                continue
+            inputs = self._bundle.sample_inputs
+            if not is_sample:
+                inputs = probes.inputs_at(self.graph.inputs, inputs, sizes)
+            for replica in range(self.engine.device.count):
+                started = time.perf_counter()
+                loaded.run(inputs, replica)
+                loaded.seconds = time.perf_counter() - started
 
     def _ends(self, sizes: Mapping[str, int]) -> int:
         return sum(nbytes(spec, sizes) for spec in self.engine.sized)

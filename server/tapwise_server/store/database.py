@@ -21,6 +21,7 @@ Internal = Annotated[T, Field(exclude=True)]
 Outage = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 """Errors after which the same statement may succeed later."""
 
+_MIGRATIONS, _SCHEMA_TABLE = Path(__file__).with_name("migrations"), f"{PREFIX}schema"
 _MIGRATION_LOCK = int.from_bytes(b"tapwise")
 _EXAMPLES = "postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH"
 
@@ -71,19 +72,33 @@ class Database:
         insert = self.insert(table).values(values)
         connection.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=values))
 
+    def _is_current(self) -> bool:
+        """Whether its tables are this release's. It tells without Alembic, which is slow to import."""
+        newest = max(path.name for path in _MIGRATIONS.glob("versions/[0-9]*.py")).partition("_")[0]
+        if not sa.inspect(self.engine).has_table(_SCHEMA_TABLE):
+            return False
+        return [row.version_num for row in self.rows(sa.text(f"SELECT * FROM {_SCHEMA_TABLE}"))] == [newest]
+
     def migrate(self) -> None:
         """Create or upgrade Tapwise's tables. Any number of processes may do so at once."""
-        from alembic import command, config, util
-
-        alembic = config.Config()
-        alembic.set_main_option(
-            "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
-        )
         try:
             if self.is_sqlite:
                 # Changing the journal mode does not wait for other connections, so take turns.
                 with FileLock(f"{self.url.database}.lock"), self.engine.connect() as connection:
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+            if not self._is_current():
+                self._upgrade()
+        except sa.exc.DBAPIError as error:
+            raise UnavailableError(
+                f"the database {self} cannot be opened: {summary(error, lines=1)}"
+            ) from None
+
+    def _upgrade(self) -> None:
+        from alembic import command, config, util
+
+        alembic = config.Config()
+        alembic.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+        try:
             with self.writing() as connection:
                 if not self.is_sqlite:
                     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
@@ -93,10 +108,6 @@ class Database:
             raise InputError(
                 f"the database {self} is from a newer release ({error}). Upgrade Tapwise."
             ) from None
-        except sa.exc.DBAPIError as error:
-            raise UnavailableError(
-                f"the database {self} cannot be opened: {summary(error, lines=1)}"
-            ) from None
 
     def __str__(self) -> str:
         return self.url.set(query={}).render_as_string(hide_password=True)
@@ -105,7 +116,7 @@ class Database:
 def migration_options() -> dict[str, Any]:
     """Alembic's, such that it leaves DBOS's tables alone."""
     return {
-        "version_table": f"{PREFIX}schema",
+        "version_table": _SCHEMA_TABLE,
         "include_name": lambda name, kind, _: kind != "table" or name.startswith(PREFIX),
         "render_as_batch": True,
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -10,6 +11,7 @@ from tapwise_export.compiler import shapes
 from tapwise_export.compiler.builder import Builder
 from tapwise_export.compiler.cache import FOLDER, FolderCache
 from tapwise_export.compiler.program import Gradients, Program
+from tapwise_export.format.manifest import Manifest
 from tapwise_export.format.validation import validate
 from tapwise_export.hardware import devices, targets
 from tapwise_export.hardware.targets import Target
@@ -19,6 +21,7 @@ from tapwise_server.jobs.context import Context
 from tapwise_server.jobs.executable_cache import PoolCache
 from tapwise_server.jobs.queue import JobQueue, JobSpec
 from tapwise_server.jobs.services import Services
+from tapwise_server.jobs.yielding import give_way, giving_way
 from tapwise_server.store.bundles import Bundles
 from tapwise_server.store.versions import Version
 
@@ -44,7 +47,7 @@ class Prepared(Request, extra="ignore", strict=False):
     precision: str
     backward: bool
     to_serve: bool = False
-    """Also compile the shapes that a server always loads."""
+    """Also compile the shapes that a server always loads, and no backward pass for a quick export."""
     rejected: Mapping[str, str] = {}
     gradients: Gradients | None = None
     """Only this one backward pass, for a request that waits."""
@@ -101,26 +104,36 @@ def spec_for(
 
 def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     job = validate(Prepared, request)
+    give_way(context)  # before it claims an executable, which an urgent job would then have to wait for
     version = context.store.registry.get(job.model, job.version)
     device = devices.for_job(context.lease, Target(job.target, job.target_description))
     folder = context.store.data_dir / FOLDER  # what `tapwise compile` has made there
     local = FolderCache(folder) if folder.is_dir() else None
     with Bundles(context.store).opened(version) as bundle:
         device, cache = replace(device, limit=job.memory_limit), PoolCache(context, version.graph)
-        builder = Builder(bundle, device, cache, job.precision, job.rejected, job.tune, local)
+        builder = Builder(
+            bundle, device, cache, job.precision, job.rejected, job.tune, local, partial(giving_way, context)
+        )
         if job.gradients:
             program = Program(bundle.graph, bundle.manifest.weights, job.gradients, job.precision)
             reports = [builder.build(program, sizes).to_json() | {"backward": None} for sizes in job.shapes]
+        elif job.to_serve:
+            undeclared = [sizes for sizes in bundle.serving_sizes if sizes not in job.shapes]
+            backward = job.backward and not _is_quick(bundle.manifest)
+            reports = builder.build_all(job.shapes, backward, context.progress, undeclared)
         else:
             reports = builder.build_all(job.shapes, job.backward, context.progress)
-        if job.to_serve:
-            undeclared = [sizes for sizes in bundle.serving_sizes if sizes not in job.shapes]
-            reports += builder.build_all(undeclared, False, lambda *_: None)
     result = {"model": version.model, "version": version.version, "target": device.target.name}
     every = [report for forward in reports for report in (forward, forward["backward"]) if report]
     if any(report["cross_compiled"] for report in every):
         result["replaced_by"] = _queue_on_device(request, device.target, len(every), context)
     return {**result, "executables": reports}
+
+
+def _is_quick(manifest: Manifest) -> bool:
+    """Such an export is for inference alone."""
+    training = manifest.formats.get("training")
+    return manifest.train_graph is None and training is not None and training.state == "not run"
 
 
 def _queue_on_device(request: Mapping[str, Any], target: Target, steps: int, context: Context) -> str | None:
