@@ -29,7 +29,7 @@ def test_a_stock_uvicorn_starts_it_serves_a_model_and_stops_its_worker(tmp_path,
             "--port",
             0,
         ]
-        process = cluster.start([sys.executable, "-m", *command])
+        process = cluster.start([sys.executable, "-m", *command], TAPWISE_NEW_SHAPES="wait")
         url = cluster.said(process, r"running on (\S+) ")
         with Api(url) as api, tapwise.Client(url) as client:
 
