@@ -11,7 +11,11 @@ import typer
 from tapwise.cli import options
 
 JobSeconds = Annotated[
-    float | None, typer.Option(help="A job's time limit; for training, between two reports. Default: 3600.")
+    float | None,
+    typer.Option(
+        help="A job's time limit. For training, it limits the time between two progress reports. Default: "
+        "3600."
+    ),
 ]
 JobMemory = Annotated[int | None, typer.Option(help="A job's memory limit. Default: 3/4 of the machine's.")]
 PeerAddress = Annotated[
@@ -19,7 +23,9 @@ PeerAddress = Annotated[
     typer.Option(help="This machine's address, for a job with several hosts. Default: its host name's."),
 ]
 
-LogFormat = Annotated[str | None, typer.Option(help="text or json. Default: text on a terminal.")]
+LogFormat = Annotated[
+    str | None, typer.Option(help="The log's format: text or json. Default: text on a terminal.")
+]
 OtlpEndpoint = Annotated[
     str | None, typer.Option(help="Send spans to this OpenTelemetry collector, as http://HOST:4318.")
 ]
@@ -33,15 +39,18 @@ def _option(text: str) -> Any:
 def serve(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Served under their folders' names.")
+        list[Path] | None,
+        typer.Argument(metavar="[DIR]...", help="Bundles to serve, each under its folder's name."),
     ] = None,
-    host: Annotated[str | None, _option("Default: 127.0.0.1. Any other needs a token.")] = None,
-    port: Annotated[int | None, _option("Default: 8000. 0 takes a free one.")] = None,
+    host: Annotated[
+        str | None, _option("The address to listen on. Default: 127.0.0.1. Any other needs a token.")
+    ] = None,
+    port: Annotated[int | None, _option("The HTTP port, or 0 for any free one. Default: 8000.")] = None,
     grpc_port: Annotated[int | None, _option("Also serve gRPC, on this port.")] = None,
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
-    device: Annotated[str | None, _option("cpu (the default), cuda or tpu.")] = None,
+    device: Annotated[str | None, _option("Where models run: cpu (the default), cuda or tpu.")] = None,
     devices: Annotated[
-        int | None, _option("Cards that get a replica, or virtual devices of the CPU. Default: 1.")
+        int | None, _option("How many cards, or virtual CPU devices, get a copy of each model. Default: 1.")
     ] = None,
     device_memory: Annotated[
         float | None, _option("The server's share of each card's memory. Jobs use the rest. Default: 0.5.")
@@ -50,57 +59,100 @@ def serve(
     precision: options.Precision = None,
     new_shapes: Annotated[
         str | None,
-        _option("bridge (the default): on a CPU, ONNX Runtime answers until a shape is compiled. Or wait."),
+        _option(
+            "What happens to a shape that is not compiled yet. bridge (the default): ONNX Runtime answers, "
+            "on a CPU. wait: the request waits for the compile."
+        ),
     ] = None,
     bridge_idle_seconds: Annotated[
-        float | None, _option("Then an unused ONNX Runtime session is closed. Default: 60.")
+        float | None, _option("Close an ONNX Runtime session that is unused for this long. Default: 60.")
     ] = None,
     worker: Annotated[bool | None, _option("Start a worker beside the server. Default: yes.")] = None,
     tls_cert: Annotated[Path | None, _option("Serve HTTPS with this PEM certificate chain.")] = None,
-    tls_key: Annotated[Path | None, _option("Its key, unless that file holds it too.")] = None,
+    tls_key: Annotated[Path | None, _option("The certificate's key, unless --tls-cert holds it too.")] = None,
     log_format: LogFormat = None,
     access_log: Annotated[bool | None, _option("Also log successful calls and reads. Default: no.")] = None,
     otlp_endpoint: OtlpEndpoint = None,
-    header_seconds: Annotated[float | None, _option("For a request's headers. Default: 20.")] = None,
-    idle_seconds: Annotated[float | None, _option("For a stalled body or reader. Default: 30.")] = None,
-    max_connections: Annotated[int | None, _option("Most that are open. Default: 4096.")] = None,
-    deadline_seconds: Annotated[float | None, _option("A request's longest wait. Default: 300.")] = None,
-    drain_seconds: Annotated[float | None, _option("For requests in hand at SIGTERM. Default: 30.")] = None,
-    max_batch: Annotated[int | None, _option("Most rows that are run together. Default: 32.")] = None,
-    max_queue: Annotated[int | None, _option("Most requests that wait for a model. Default: 256.")] = None,
-    max_queue_mb: Annotated[int | None, _option("Of all the requests in hand. Default: 2048.")] = None,
-    max_shapes: Annotated[int | None, _option("Executables kept for a version. Default: 64.")] = None,
-    max_loaded: Annotated[int | None, _option("Versions kept in memory. Default: 16.")] = None,
-    max_loaded_mb: Annotated[
-        int | None, _option("Of those. Default: half of the memory that it has.")
+    header_seconds: Annotated[
+        float | None, _option("How long a client may take to send its headers. Default: 20.")
     ] = None,
-    max_body_mb: Annotated[int | None, _option("Largest request, in MiB. Default: 256.")] = None,
-    max_inflated_mb: Annotated[int | None, _option("The same, decompressed. Default: the body's.")] = None,
-    max_tensor_mb: Annotated[int | None, _option("Largest input tensor. Default: the body's.")] = None,
-    max_json_depth: Annotated[int | None, _option("Deepest nesting of JSON. Default: 32.")] = None,
+    idle_seconds: Annotated[
+        float | None, _option("How long a client may stop sending or reading. Default: 30.")
+    ] = None,
+    max_connections: Annotated[
+        int | None, _option("The most connections that may be open. Default: 4096.")
+    ] = None,
+    deadline_seconds: Annotated[
+        float | None, _option("How long a request may wait for its turn. Default: 300.")
+    ] = None,
+    drain_seconds: Annotated[
+        float | None, _option("How long requests get to finish after SIGTERM. Default: 30.")
+    ] = None,
+    max_batch: Annotated[
+        int | None, _option("The most rows that are put into one batch. Default: 32.")
+    ] = None,
+    max_queue: Annotated[
+        int | None, _option("The most requests that may wait for one model. Default: 256.")
+    ] = None,
+    max_queue_mb: Annotated[
+        int | None, _option("The total size of all unanswered requests. Default: 2048.")
+    ] = None,
+    max_shapes: Annotated[
+        int | None, _option("How many compiled shapes of one version stay loaded. Default: 64.")
+    ] = None,
+    max_loaded: Annotated[int | None, _option("How many model versions stay loaded. Default: 16.")] = None,
+    max_loaded_mb: Annotated[
+        int | None, _option("The memory for loaded versions. Default: half of the server's memory.")
+    ] = None,
+    max_body_mb: Annotated[
+        int | None, _option("The largest inference request, in MiB. Default: 256.")
+    ] = None,
+    max_inflated_mb: Annotated[
+        int | None, _option("The largest request after decompression. Default: --max-body-mb.")
+    ] = None,
+    max_tensor_mb: Annotated[int | None, _option("The largest input tensor. Default: --max-body-mb.")] = None,
+    max_json_depth: Annotated[
+        int | None, _option("How deeply a request's JSON may nest. Default: 32.")
+    ] = None,
     max_request_memory_mb: Annotated[
-        int | None, _option("What an undeclared shape may take to run. Default: 4096.")
+        int | None,
+        _option("The memory that a file, or a shape not declared with --shape, may need. Default: 4096."),
     ] = None,
     max_decode_mb: Annotated[
-        int | None, _option("Memory for all decoded files; more wait. Default: 128 a core, 512 at least.")
+        int | None,
+        _option(
+            "The memory for all files that are being decoded. Further files wait. Default: 128 for each "
+            "core, and at least 512."
+        ),
     ] = None,
-    max_pixels: Annotated[int | None, _option("Largest picture or volume. Default: 160,000,000.")] = None,
-    max_upload_mb: Annotated[int | None, _option("Largest bundle or dataset. Default: 16384.")] = None,
-    max_bundle_files: Annotated[int | None, _option("Most files in a bundle. Default: 1000.")] = None,
-    max_dataset_files: Annotated[int | None, _option("Most files in a dataset. Default: 1,000,000.")] = None,
+    max_pixels: Annotated[int | None, _option("The largest picture or volume. Default: 160,000,000.")] = None,
+    max_upload_mb: Annotated[int | None, _option("The largest bundle or dataset. Default: 16384.")] = None,
+    max_bundle_files: Annotated[int | None, _option("The most files in a bundle. Default: 1000.")] = None,
+    max_dataset_files: Annotated[
+        int | None, _option("The most files in a dataset. Default: 1,000,000.")
+    ] = None,
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
     peer_address: PeerAddress = None,
     predict_prefixes: Annotated[
-        str | None, _option("Folders of the store that predict jobs may read, with commas. Default: none.")
+        str | None,
+        _option("The store's folders that predict jobs may read, separated by commas. Default: none."),
     ] = None,
-    keep_jobs_days: Annotated[float | None, _option("Then an ended job goes. Default: never.")] = None,
-    keep_events_days: Annotated[float | None, _option("Then its events go. Default: never.")] = None,
+    keep_jobs_days: Annotated[
+        float | None, _option("Delete a job this many days after it ends. Default: never.")
+    ] = None,
+    keep_events_days: Annotated[
+        float | None, _option("Delete a job's events this many days after it ends. Default: never.")
+    ] = None,
     keep_executables_days: Annotated[
-        float | None, _option("Then an unused executable of an undeclared shape goes. Default: never.")
+        float | None,
+        _option("Delete an undeclared shape's executable after this many days without use. Default: never."),
     ] = None,
 ) -> None:
-    """Serve models over the Open Inference Protocol (KServe v2, Triton), with a registry and a worker.
+    """Start a server.
+
+    It speaks the Open Inference Protocol (KServe v2, Triton), and has a registry, a console and a worker.
+    Each option but --shape is also a variable: --max-batch is TAPWISE_MAX_BATCH.
 
     Example: tapwise serve unet --shape x=1,3,512,512
     """
