@@ -22,6 +22,7 @@ from tapwise_export.hardware.devices import Device
 from tapwise_export.runtime.engine import Key, Loaded
 from tapwise_export.runtime.loaded_model import Pending
 from tapwise_lowering.errors import TapwiseError
+from tapwise_lowering.ir.graph import Graph, Node
 from tapwise_lowering.options import FULL
 from tapwise_server.errors import UnavailableError
 from tapwise_server.settings import Settings
@@ -39,7 +40,7 @@ class NotBridgedError(Exception):
     """ONNX Runtime gave no answer. The request waits for XLA, which alone may refuse it."""
 
 
-def obstacle(manifest: Manifest, device: Device, settings: Settings) -> str | None:
+def obstacle(manifest: Manifest, graph: Graph, device: Device, settings: Settings) -> str | None:
     """Why the new shapes of a compiled version must wait, or None if they can be bridged."""
     if settings.new_shapes == "wait":
         return "--new-shapes is wait"
@@ -51,7 +52,14 @@ def obstacle(manifest: Manifest, device: Device, settings: Settings) -> str | No
         return "it has no verified ONNX file"
     if len({frozenset(check.sizes.items()) for check in manifest.formats["onnx"].checks}) < 2:
         return "its ONNX file was verified at only one shape"
+    if any(spec.dtype.kind == "i" for spec in graph.inputs) and any(map(_divides_integers, graph.nodes)):
+        return "it takes and divides integers, and ONNX Runtime ends the process if such a division overflows"
     return None
+
+
+def _divides_integers(node: Node) -> bool:
+    """Or may, where the source does not state its types."""
+    return "div" in node.op.lower() and (node.dtype is None or node.dtype.kind == "i")
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from tapwise_export.compiler.footprint import check_limit, nbytes
 from tapwise_export.compiler.local import Terms
 from tapwise_export.compiler.program import Gradients
 from tapwise_export.errors import DoesNotFitError, TooLargeError
-from tapwise_export.format.manifest import GRAD, XLA
+from tapwise_export.format.manifest import GRAD
 from tapwise_export.reference import probes
 from tapwise_export.runtime.engine import Key, Loaded
 from tapwise_export.runtime.loaded_model import LoadedModel, Pending
@@ -21,6 +21,7 @@ from tapwise_lowering.ir import guards, signature
 from tapwise_server.errors import BusyError
 from tapwise_server.serving.bridge import Bridge, obstacle
 from tapwise_server.serving.pool_compiler import PoolCompiler
+from tapwise_server.serving.warm_up import warm_up_photos
 from tapwise_server.store.database import Outage
 
 MAX_COMPILING = 8
@@ -67,7 +68,7 @@ class ServedModel(LoadedModel):
         self._bundle, self._compiler, self._grown = bundle, compiler, grown
         self.bridge: Bridge | None = None
         if bundle.manifest.is_compiled and self.graph.axes:
-            if why := obstacle(bundle.manifest, compiler.device, settings):
+            if why := obstacle(bundle.manifest, self.graph, compiler.device, settings):
                 log.info("New shapes of %s wait for their compiles, because %s", self.version, why)
             else:
                 self.bridge = Bridge(str(self.version), bundle, settings, grown)
@@ -150,20 +151,19 @@ class ServedModel(LoadedModel):
     def warm(self, shapes: Sequence[Mapping[str, int]], pending: Pending) -> None:
         """Load the shapes that a version needs before it is ready, and run them on every replica."""
         self._declared += map(dict, shapes)
-        serving = self._bundle.serving_sizes
-        for sizes in (*serving, *(each for each in shapes if each not in serving)):
-            is_sample = sizes == self._bundle.sample_sizes
-            loaded = self.load(self.key(sizes), Terms(waiting=pending.waiting))
-            # XLA's check has just run the sample. ONNX Runtime takes any shape, and needs only that one.
-            if is_sample == (loaded.engine == XLA):
-                continue
-            inputs = self._bundle.sample_inputs
-            if not is_sample:
-                inputs = probes.inputs_at(self.graph.inputs, inputs, sizes)
-            for replica in range(self.engine.device.count):
-                started = time.perf_counter()
-                loaded.run(inputs, replica)
-                loaded.seconds = time.perf_counter() - started
+        bundle, terms = self._bundle, Terms(waiting=pending.waiting)
+        sample = self.load(self.key(bundle.sample_sizes), terms)  # XLA's check runs it
+        if not bundle.manifest.is_compiled:  # which takes any shape, and so needs no other
+            sample.run(bundle.sample_inputs, 0)
+            return
+        for sizes in (*bundle.serving_sizes, *shapes):
+            if self.find(self.key(sizes)) is None:
+                loaded = self.load(self.key(sizes), terms)
+                inputs = probes.inputs_at(self.graph.inputs, bundle.sample_inputs, sizes)
+                for replica in range(self.engine.device.count):
+                    loaded.run(inputs, replica)
+        if self.processing_spec and self.engine.device.target.platform == "cpu":
+            warm_up_photos(self.processing_spec, self.graph)
 
     def _ends(self, sizes: Mapping[str, int]) -> int:
         return sum(nbytes(spec, sizes) for spec in self.engine.sized)

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch.nn.functional as F
 import tritonclient.grpc as triton
@@ -119,7 +120,9 @@ def test_a_pushed_version_is_loaded_by_whoever_waits_for_it(pool, serve, zoom):
 
 def test_where_it_applies(zoom):
     def why(status=zoom.manifest.formats["onnx"], device=devices.CPU, **settings):
-        return obstacle(replace(zoom.manifest, formats={"onnx": status}), device, Settings(**settings))
+        return obstacle(
+            replace(zoom.manifest, formats={"onnx": status}), zoom.graph, device, Settings(**settings)
+        )
 
     verified = zoom.manifest.formats["onnx"]
     assert why() is None
@@ -128,6 +131,15 @@ def test_where_it_applies(zoom):
     assert "plain CPU" in why(device=replace(devices.CPU, card=devices.virtual_cards(1, "")[0]))
     assert "no verified" in why(replace(verified, state="not run"))
     assert "only one shape" in why(replace(verified, checks=verified.checks[:1] * 2))
+
+
+def test_a_model_that_divides_its_integers_is_not_bridged(export_once):
+    """ONNX Runtime dies of SIGFPE on the least int64 divided by -1."""
+    options = {"dynamic": {"x": {1: "size"}}, "formats": ["onnx"], "quick": True}
+    bundle = export_once(
+        "bridged/divide", Call(lambda x: x[0] // x[1]), np.int64([[7, 8, 9], [1, 2, 3]]), **options
+    )
+    assert "divides integers" in obstacle(bundle.manifest, bundle.graph, devices.CPU, Settings())
 
 
 @pytest.mark.parametrize(
