@@ -1,100 +1,122 @@
-// Models, their versions and aliases, and each version's reports.
+// The models, and one model: the versions that its names mean, its traffic and its versions.
 
 import { call, everything, path } from "./api.js";
-import { badge, code, el, facts, figure, fill, link, moment, notify, polled, redrawn, size, table, tag } from "./view.js";
+import { chart } from "./chart.js";
+import { el, update } from "./dom.js";
+import { count, duration, figure, metricName, moment, size } from "./format.js";
+import { badge, code, empty, facts, firstSteps, jobLink, keyed, link, live, quiet, section, sentence, table, tag, urlFlag, versionLink } from "./view.js";
 
-export const versionLink = (name, version, text = `${name}@${version}`) => link(path`#/models/${name}/${version}`, text);
+export const compareLink = (name, first, second, text, attributes) => el("a", { href: path`#/models/${name}/compare/${first}/${second}`, ...attributes }, text);
+export const tags = (version) => [version.latest && badge("default"), version.candidate && badge("candidate"), version.aliases.map(tag)];
+
+export const gettingStarted = () =>
+  firstSteps("No models yet", [
+    ["Export a model. Tapwise compares the result with its source, and writes a folder.", "tapwise export hf:microsoft/resnet-50 -o resnet"],
+    ["Push that folder to this server.", `tapwise push resnet --wait${urlFlag()}`],
+    [["Drop a photo on ", link("#/try", "Try"), ", or send one from the command line."], `tapwise infer resnet photo.jpg -o labels.json${urlFlag()}`],
+  ]);
 
 export async function models(signal) {
-  const row = ({ name, versions, aliases }) => [
-    link(path`#/models/${name}`, name),
-    versionLink(name, versions.at(-1), versions.at(-1)),
-    versions.length,
-    Object.entries(aliases).map(([alias, version]) => tag(`${alias} → ${version}`)),
-  ];
-  const list = redrawn((found) =>
-    table(["Name", "Latest", "Versions", "Aliases"], found.map(row), "No models yet. Add one with ", code("tapwise push DIR"), "."),
-  );
-  await polled(async () => list.update(await everything("api/v1/models")), signal);
-  return ["Models", list.node];
+  const row = ({ name, versions, aliases, latest, candidates }) =>
+    keyed(name, [
+      link(path`#/models/${name}`, el("b", {}, name)),
+      [versionLink(name, latest, `version ${latest}`), quiet(` of ${versions.length}`)],
+      Object.entries(aliases).map(([alias, version]) => tag(`${alias} → ${version}`)),
+      candidates.slice(-3).map((version) => compareLink(name, latest, version, `compare ${version}`, { class: "badge warn" })),
+      link(path`#/try/${name}`, "Try it"),
+    ]);
+  const header = ["Name", "Default", "Aliases", "Candidates", ""];
+  const part = await live(signal, () => everything("api/v1/models"), (found) => (found.length ? table(header, found.map(row)) : gettingStarted()));
+  return ["Models", part.node];
 }
 
 export async function model(signal, name) {
-  const row = (each) => [
-    versionLink(name, each.version),
-    each.aliases.map(tag),
-    size(each.size_bytes),
-    moment(each.created_at),
-    each.parent && versionLink(name, each.parent, each.parent),
-    each.job && link(path`#/jobs/${each.job}`, code(each.job)),
-  ];
-  const list = redrawn((found) => table(["Version", "Aliases", "Size", "Created", "Parent", "Job"], found.map(row)));
-  const refresh = async () => list.update((await everything(path`api/v1/models/${name}/versions`)).reverse());
-  await polled(refresh, signal);
-  return [name, list.node, el("h2", {}, "Point an alias at a version"), aliasForm(name, refresh)];
-}
-
-function aliasForm(name, refresh) {
-  const alias = el("input", { required: true, placeholder: "production" });
-  const version = el("input", { required: true, type: "number", min: 1 });
-  const outcome = el("span", { role: "status" });
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    const body = JSON.stringify({ version: version.valueAsNumber });
-    try {
-      await call(path`api/v1/models/${name}/aliases/${alias.value.trim()}`, { method: "PUT", body });
-      fill(outcome, { class: "quiet" }, `${alias.value} now means version ${version.value}.`);
-      await refresh().catch((error) => notify(error.message));
-    } catch (error) {
-      fill(outcome, { class: "error" }, error.message);
-    }
-  };
-  const fields = [el("label", {}, "Alias", alias), el("label", {}, "Version", version)];
-  return el("form", { class: "row", onsubmit }, fields, el("button", {}, "Set"), outcome);
-}
-
-export async function version(signal, name, number) {
-  const base = path`api/v1/models/${name}/versions/${number}`;
-  const about = await call(base);
-  const compiled = redrawn((reports) => executables(reports));
-  let report;
-  await polled(async () => compiled.update((report = await call(`${base}/report`)).executables), signal, 5);
-  const tensors = ["input", "output"].flatMap((side) => report[`${side}s`].map((t) => [side, code(t.name), code(t.type)]));
-  const checks = Object.entries(report.formats).map(([format, { state, reason, checks }]) => {
-    const worst = checks.toSorted((a, b) => a.error - b.error).at(-1);
-    return [format, badge(state), figure(worst?.error), figure(worst?.tolerance), reason];
+  const base = path`api/v1/models/${name}`;
+  const [alias, version] = [el("input", { required: true, placeholder: "production" }), el("select")];
+  const below = el("div");
+  const load = () => Promise.all([call(base), call(`${base}/status`), everything(`${base}/versions`)]);
+  const names = await live(signal, load, ([about, status, versions], part) => {
+    const newest = versions.toReversed();
+    update(version, newest.map((each) => el("option", { "data-key": each.version }, each.version)));
+    update(below, section("Requests in the last 15 minutes", traffic(status)), section("Versions", versionTable(about, newest, status)));
+    return table(["Name", "Means", "State", ""], status.names.map((each) => nameRow(about, each, part)));
   });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    names.act(() => point(name, alias.value.trim(), Number(version.value)));
+  };
+  const form = el("form", { class: "row", onsubmit }, el("label", {}, "Alias", alias), el("label", {}, "Version", version), el("button", {}, "Set"));
+  return [name, el("p", {}, link(path`#/try/${name}`, "Try it")), section("Names", names.node, form), below];
+}
+
+/** Makes an alias, or with none the bare name, mean a version. The server would load it only at its first request. */
+export async function point(name, alias, version) {
+  if (alias === null) await call(path`api/v1/models/${name}/versions/${version}/promote`, { method: "POST" });
+  else if (/^\.*$/.test(alias)) throw new Error("An alias starts with a letter."); // a browser would take it for a step up the path
+  else await call(path`api/v1/models/${name}/aliases/${alias}`, { method: "PUT", json: { version } });
+  call(path`v2/models/${name}/versions/${version}/ready`).catch(() => {}); // the page's own poll tells how that goes
+  return `${alias === null ? name : `${name}@${alias}`} now means version ${version}.`;
+}
+
+export function stateOf({ version, state, reason, answering }) {
+  if (state === "ready") return [badge(state), `Version ${version} answers.`];
+  const doing = { loading: "is loading", failed: "could not be loaded", unloaded: reason ? "is not loaded" : "loads at its first request" }[state];
+  const text = answering ? `Version ${answering} answers now. Version ${version} ${doing}.` : `Version ${version} ${doing}.`;
+  return [badge(state), text, reason && el("div", { class: "quiet" }, sentence(reason))];
+}
+
+function nameRow({ name, previous }, meant, part) {
+  const { alias, version } = meant;
+  const before = previous[alias ?? "latest"];
+  const remove = async () => {
+    await call(path`api/v1/models/${name}/aliases/${alias}`, { method: "DELETE" });
+    return `${name}@${alias} is removed. It meant version ${version}.`;
+  };
+  return keyed(`@${alias ?? ""}`, [
+    code(alias ? `${name}@${alias}` : name),
+    versionLink(name, version, `version ${version}`),
+    stateOf(meant),
+    (alias || Number.isInteger(before)) &&
+      el("div", { class: "actions" },
+        Number.isInteger(before) && part.button(`Roll back to version ${before}`, () => point(name, alias, before)),
+        alias && part.button("Remove", remove, { class: "danger" })),
+  ]);
+}
+
+function traffic({ history, total, interval_seconds: interval }) {
+  if (!total.requests) return empty("This server has had no request for it lately.");
+  const minutes = (at) => ((at + 1 - history.length) * interval) / 60;
+  const curve = (value, intervals = history) => intervals.map((each, at) => [minutes(at), value(each)]);
+  const rate = (field) => curve((each) => each[field] / interval, history.slice(0, -1)); // the last has not ended
+  const latency = (field) => curve((each) => each[field] && each[field] * 1000);
+  const options = { across: [minutes(0), 0], unit: "", place: (at) => (at ? `${Number(at.toFixed(1))} min` : "now"), fromZero: true, hasValues: false };
   return [
-    `${name}@${about.version}`,
-    facts({
-      Model: link(path`#/models/${name}`, name),
-      Aliases: about.aliases.join(", "),
-      Engine: report.engine,
-      Size: size(about.size_bytes),
-      Created: moment(about.created_at),
-      Files: report.takes_files && link(path`#/try/${`${name}@${about.version}`}`, "Try it"),
-    }),
-    table(["Tensor", "Name", "Type"], tensors),
-    el("h2", {}, `Verification, against ${report.sample_source}`),
-    table(["What", "State", "Largest error", "Tolerance", "Note"], checks),
-    el("h2", {}, "Executables"),
-    compiled.node,
+    facts({ Requests: count(total.requests), Failed: count(total.failures), Median: duration(total.p50_seconds), "99th percentile": duration(total.p99_seconds) }),
+    el("div", { class: "grid" },
+      chart("Requests a second", { all: rate("requests"), failed: total.failures ? rate("failures") : [] }, options),
+      chart("Latency in ms", { median: latency("p50_seconds"), "99th percentile": latency("p99_seconds") }, options)),
   ];
 }
 
-export function executables(reports) {
-  const strategies = ({ strategies }) =>
-    strategies.length > 0 &&
-    el("details", {}, el("summary", {}, strategies.length), el("pre", {}, strategies.map((s) => `${s.node}: ${s.strategy}\n`)));
-  const row = (each) => [
-    each.target,
-    each.direction + (each.precision === "full" ? "" : `, ${each.precision}`),
-    code(Object.entries(each.shapes).map(([name, shape]) => `${name} ${shape.join("×")}`).join(", ")),
-    `${each.compile_seconds.toFixed(1)} s`,
-    size(each.peak_memory_bytes),
-    [badge(each.checked ? "checked" : each.ran ? "ran" : "not run"), el("div", { class: "quiet" }, each.note)],
-    strategies(each),
-  ];
-  const header = ["Target", "Pass", "Shapes", "Compile", "Peak memory", "Check", "Resizes and pads"];
-  return table(header, reports.map(row), "Nothing is compiled for it yet.");
+/** An evaluation if there is one, and otherwise the validation of the job that trained it. */
+function headline({ scores }) {
+  const score = scores.findLast(({ kind }) => kind === "evaluate") ?? scores.at(-1);
+  const [metric, value] = Object.entries(score?.metrics ?? {})[0] ?? [];
+  return metric && [`${metricName(metric)} ${figure(value)}`, el("div", { class: "quiet" }, score.kind === "train" ? "in training, on " : "on ", code(score.dataset.slice(0, 8)))];
+}
+
+function versionTable({ name, latest }, versions, status) {
+  const row = (each) => {
+    const requests = status.versions[each.version];
+    const other = each.latest ? versions.find(({ version }) => version === each.parent)?.version : latest;
+    return keyed(each.version, [
+      [versionLink(name, each.version), " ", tags(each)],
+      headline(each),
+      requests?.requests > 0 && [count(requests.requests), requests.p50_seconds && el("div", { class: "quiet" }, `median ${duration(requests.p50_seconds)}`)],
+      size(each.size_bytes),
+      [moment(each.created_at), each.job && el("div", { class: "quiet" }, "by ", jobLink(each.job))],
+      other && compareLink(name, Math.min(other, each.version), Math.max(other, each.version), `Compare with ${other}`),
+    ]);
+  };
+  return table(["Version", "Score", "Requests", "Size", "Created", ""], versions.map(row));
 }

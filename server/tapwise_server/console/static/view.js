@@ -1,76 +1,124 @@
-// The pieces of a page. Strings only ever become text nodes, so no user's text can be markup.
+// The pieces that pages are made of.
 
-export function fill(node, attributes, ...children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
-  }
-  node.replaceChildren(...children.flat(2).filter((child) => child === 0 || child));
-  return node;
-}
+import { path } from "./api.js";
+import { el, fill, update } from "./dom.js";
+import { capital } from "./format.js";
 
-export const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, ...children);
+const SETTLE_MS = 600;
+const TONES = { succeeded: "good", verified: "good", checked: "good", ready: "good", default: "good", failed: "bad", "worker gone": "bad", running: "busy", loading: "warn", candidate: "warn" };
+
 export const link = (href, ...text) => el("a", { href }, ...text);
 export const code = (text) => el("code", {}, text);
-export const problem = (text) => el("p", { class: "error", role: "alert" }, text);
-export const empty = (...text) => el("p", { class: "card quiet" }, ...text);
-
-const TONES = { succeeded: "good", verified: "good", checked: "good", failed: "bad", running: "busy" };
+export const quiet = (...text) => el("span", { class: "quiet" }, ...text);
 export const badge = (state) => el("span", { class: `badge ${TONES[state] ?? ""}` }, state);
 export const tag = (text) => el("span", { class: "badge" }, text);
+export const jobLink = (id) => link(path`#/jobs/${id}`, code(id));
+export const versionLink = (name, version, text = `${name}@${version}`) => link(path`#/models/${name}/${version}`, text);
 
+/** A message of the server's, which puts commands between backticks. */
+export const prose = (text) => text && text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? code(part) : part));
+export const sentence = (text) => text && prose(capital(text) + (/[.!?]$/.test(text) ? "" : "."));
+export const problem = (text) => el("p", { class: "callout bad", role: "alert" }, prose(text));
+export const note = (...text) => el("p", { class: "callout" }, ...text);
+export const empty = (...text) => el("p", { class: "card quiet" }, ...text);
+
+export const section = (title, ...content) => el("section", { "data-key": title }, el("h2", {}, title), content);
+export const meter = (share, color) =>
+  el("span", { class: "meter" }, el("span", { style: `width: ${share * 100}%; ${color ? `background: ${color}` : ""}` }));
+export const swatch = (color) => el("span", { class: "swatch", style: `background: ${color}` });
+
+/** In a narrow window each row becomes a block, whose cells carry their column's name. `.key` names a row. */
 export function table(header, rows, ...ifEmpty) {
-  if (!rows.length) return empty(...ifEmpty);
+  if (!rows.length) return ifEmpty.length > 0 && empty(...ifEmpty);
+  const cell = (content, at) => el("td", { "data-label": header[at] }, el("div", {}, content));
   const head = el("thead", {}, el("tr", {}, header.map((text) => el("th", { scope: "col" }, text))));
-  const body = rows.map((cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell))));
-  return el("div", { class: "card" }, el("table", {}, head, el("tbody", {}, body)));
+  const body = rows.map((cells) => el("tr", { "data-key": cells.key }, cells.map(cell)));
+  return el("div", { class: "card" }, el("table", { class: header.length > 3 && "wide" }, head, el("tbody", {}, body)));
 }
+
+export const keyed = (key, cells) => Object.assign(cells, { key });
 
 export function facts(named) {
   const known = Object.entries(named).filter(([, value]) => value === 0 || value);
-  return el("dl", {}, known.map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
+  return el("dl", {}, known.map(([name, value]) => el("div", { "data-key": name }, el("dt", {}, name), el("dd", {}, value))));
+}
+
+export function command(text) {
+  const onclick = async ({ currentTarget: button }) => {
+    await navigator.clipboard.writeText(text);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  };
+  return el("div", { class: "command" }, el("pre", {}, text), isSecureContext && el("button", { onclick }, "Copy"));
+}
+
+/** For a page with nothing on it yet. Each step is [what it does, its command]. */
+export function firstSteps(title, steps) {
+  const listed = steps.map(([text, line]) => el("li", {}, text, line && command(line)));
+  return el("div", { class: "card start" }, el("h2", {}, title), el("ol", {}, listed));
+}
+
+/** What a command needs in order to reach this server. */
+export function urlFlag() {
+  const url = new URL(".", location).href.replace(/\/$/, "");
+  return /^http:\/\/(127\.0\.0\.1|localhost):8000$/.test(url) ? "" : ` --url ${url}`;
 }
 
 /** Shows or clears the line above the page. */
 export function notify(text) {
-  fill(document.querySelector("#notice"), {}, text).hidden = !text;
+  update(document.querySelector("#notice"), prose(text)).hidden = !text;
 }
 
-/** Redraws a part only when its data has changed, and keeps the keyboard's place in it. */
-export function redrawn(draw) {
-  const node = el("div");
-  let shown;
-  const update = (data) => {
-    if (shown === (shown = JSON.stringify(data))) return;
-    const focused = node.contains(document.activeElement) && document.activeElement;
-    fill(node, {}, draw(data));
-    const same = (other) => other.tagName === focused.tagName && other.href === focused.href;
-    if (focused) [...node.querySelectorAll("a, button")].find(same)?.focus();
-  };
-  return { node, update };
-}
+/**
+ * A part of a page that is drawn from what `load` gives, now and every few seconds until the page is left.
+ * `draw` gets that data and the part. A button from `part.button` does its work once, and then has it reloaded.
+ */
+export async function live(signal, load, draw, seconds = 2) {
+  const node = el("div", { class: "live" });
+  const outcome = el("div", { class: "outcome", role: "status" });
+  let [asked, isBusy] = [0, false];
 
-/** Calls `work` now, and then every few seconds until the page is left. */
-export async function polled(work, signal, seconds = 2) {
-  await work();
-  const again = async () => {
+  /** Between a press and its release, nothing may move from under the pointer. */
+  function redraw() {
+    if (node.querySelector("a:active, button:active")) setTimeout(redraw, 50);
+    else update(node, draw(part.data, part));
+  }
+
+  async function refresh() {
+    const turn = ++asked;
+    const data = await load();
+    if (turn !== asked) return; // a later answer knows more
+    part.data = data;
+    redraw();
+  }
+
+  /** `work` gives a sentence that says what it did. */
+  async function act(work) {
+    if (isBusy) return;
+    isBusy = true;
+    fill(outcome, {});
+    redraw();
+    const settled = new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
+    const said = await work().then((text) => text && el("p", { class: "callout good" }, text), (error) => problem(error.message));
+    await refresh().catch((error) => notify(error.message));
+    fill(outcome, {}, said);
+    setTimeout(() => said?.matches(".good") && said.remove(), 8000);
+    await settled; // another button may now stand where a second click lands
+    isBusy = false;
+    redraw();
+  }
+
+  const button = (text, work, attributes) =>
+    el("button", { type: "button", "data-key": text, "aria-disabled": isBusy && "true", onclick: ({ detail }) => detail > 1 || act(work), ...attributes }, text);
+  const part = { node: el("div", {}, node, outcome), data: null, act, button, redraw };
+
+  async function again() {
     if (signal.aborted) return;
-    const failure = await work().then(() => "", (error) => error.message);
+    const failure = await refresh().then(() => "", (error) => error.message);
     if (!signal.aborted) notify(failure);
     setTimeout(again, seconds * 1000);
-  };
+  }
+  await refresh();
   setTimeout(again, seconds * 1000);
-}
-
-export const moment = (seconds) => seconds && new Date(seconds * 1000).toLocaleString();
-
-export function figure(value) {
-  if (value == null) return null;
-  return value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(Number(value.toPrecision(4)));
-}
-
-export function size(bytes) {
-  if (bytes == null) return null;
-  const power = Math.min(3, Math.floor(Math.log2(bytes || 1) / 10));
-  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
+  return part;
 }
