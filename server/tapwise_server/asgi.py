@@ -51,6 +51,7 @@ def running(settings: Settings, bundles: Sequence[Path], shapes: Sequence[str]) 
         device = held.enter_context(cards.for_server(settings))
         device.target.check_precision(settings.precision)
         services = Services(settings, device)
+        services.job_queue.has_own_worker = settings.worker
         held.callback(services.store.database.engine.dispose)
         needs_worker = threading.Event()
         if not services.store.registry.names(1):  # no answer can come before a job has run

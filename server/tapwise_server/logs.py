@@ -27,12 +27,12 @@ class _Formatter(logging.Formatter):
         return f"{moment} {record.levelname} {record.getMessage()}{pairs}\n{trace}".rstrip()
 
 
-def to_stderr(log_format: str | None, with_uvicorn: bool = True) -> None:
+def to_stderr(log_format: str | None, with_uvicorn: bool = True, level: str = "info") -> None:
     """By default, text for a terminal and JSON for anything else."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format == "json" if log_format else not sys.stderr.isatty()))
-    levels = {"tapwise_server": logging.INFO} | ({"uvicorn": logging.WARNING} if with_uvicorn else {})
-    for name, level in levels.items():
+    levels = {"tapwise_server": level.upper()} | ({"uvicorn": "WARNING"} if with_uvicorn else {})
+    for name, least in levels.items():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
+        logger.setLevel(least)

@@ -42,6 +42,7 @@ class JobQueue:
     def __init__(self, database: Database) -> None:
         self._database, self.dispatcher = database, Dispatcher(database)
         self.worker_registry = WorkerRegistry(database)
+        self.has_own_worker = False
 
     def submit(
         self, spec: JobSpec, key: str | None = None, submitted: Mapping[str, Any] | None = None
@@ -151,7 +152,7 @@ class JobQueue:
         return records.change(self._database, connection, job, note, **values)
 
     def _explained(self, found: list[Job]) -> list[Job]:
-        return status.explained(self._database, found)
+        return status.explained(self._database, found, self.has_own_worker)
 
 
 def _by_id(job_id: str) -> sa.Select[Any]:

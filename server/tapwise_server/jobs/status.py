@@ -1,5 +1,6 @@
 """What a job's row cannot say: what it waits for, that its worker is gone, and where it would resume."""
 
+import socket
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,8 @@ from tapwise_server.store.tables import checkpoints, jobs
 _JOBS_NAMED = 3
 
 
-def explained(database: Database, found: Sequence[Job]) -> list[Job]:
+def explained(database: Database, found: Sequence[Job], has_own_worker: bool = False) -> list[Job]:
+    """`has_own_worker` says that this process keeps a worker running beside it."""
     steps = _checkpoint_steps(database, found)
     found = [replace(job, checkpoint_step=steps.get(job.id)) for job in found]
     if not (queues := {job.queue for job in found if job.state in ACTIVE}):
@@ -23,18 +25,22 @@ def explained(database: Database, found: Sequence[Job]) -> list[Job]:
     living = WorkerRegistry(database).living()
     active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state)
     others = database.rows(active.where(jobs.c.state.in_(ACTIVE), jobs.c.queue.in_(queues)))
-    return [_with_reason(job, living, others) if job.state in ACTIVE else job for job in found]
+    is_starting = has_own_worker and all(worker["host"] != socket.gethostname() for worker in living)
+    return [_with_reason(job, living, others, is_starting) if job.state in ACTIVE else job for job in found]
 
 
-def _with_reason(job: Job, living: Sequence[dict[str, Any]], active: Sequence[sa.Row[Any]]) -> Job:
+def _with_reason(
+    job: Job, living: Sequence[dict[str, Any]], active: Sequence[sa.Row[Any]], is_starting: bool
+) -> Job:
     serving = {worker["id"]: worker for worker in living if job.queue in worker["queues"]}
+    unserved = "the server's own worker is starting" if is_starting else routing.unserved(job.queue)
     if job.state == "running":
         if any(worker["id"] == job.worker for worker in living):
             return job
-        outlook = "another worker is about to take it over." if serving else routing.unserved(job.queue)
+        outlook = "another worker is about to take it over" if serving else unserved
         return replace(job, worker_gone=True, waiting=f"its worker {job.worker} is gone, and {outlook}")
     if not serving:
-        return replace(job, waiting=routing.unserved(job.queue))
+        return replace(job, waiting=unserved)
     same = [other for other in active if other.queue == job.queue]
     ids = {other.id for other in same}
     running = [each for worker in serving.values() for each in worker["jobs"] if each in ids]

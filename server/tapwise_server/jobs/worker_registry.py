@@ -34,7 +34,8 @@ class WorkerRegistry:
         self._database.write(insert.on_conflict_do_update(index_elements=["id"], set_=news))
 
     def living(self) -> list[dict[str, Any]]:
-        query = workers.select().where(workers.c.expires_at > self._database.now).order_by(workers.c.id)
+        described = sa.select(*(column for column in workers.c if column is not workers.c.cards))
+        query = described.where(workers.c.expires_at > self._database.now).order_by(workers.c.id)
         led = sa.select(jobs.c.id, jobs.c.worker).where(jobs.c.state == "running")
         seated = sa.select(jobs.c.id, seats.c.worker).where(
             jobs.c.state == "running", seats.c.job == jobs.c.id, seats.c.delivery == jobs.c.delivery
@@ -43,6 +44,15 @@ class WorkerRegistry:
         return [
             {**row._asdict(), "jobs": [job.id for job in running if job.worker == row.id]}
             for row in self._database.rows(query)
+        ]
+
+    def cards(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each living worker's host with each of its cards, as `leases.Usage` at its last beat."""
+        query = sa.select(workers.c.host, workers.c.cards).where(workers.c.expires_at > self._database.now)
+        return [
+            (host, card)
+            for host, own in self._database.rows(query.order_by(workers.c.id))
+            for card in own or ()
         ]
 
     def queues(self) -> set[str]:

@@ -69,7 +69,7 @@ def routes(services: Services, closing: threading.Event) -> APIRouter:
     @router.post("/jobs/{job}/cancel", response_model=Job)
     def cancel_job(job: str) -> Any:
         """Ends its process. A training job loses the steps after its `checkpoint_step`."""
-        return job_queue.get(job_queue.cancel(job).id)
+        return job_queue.cancel(job)
 
     @router.post("/jobs/{job}/resume", response_model=Job)
     def resume_job(request: Request, job: str) -> Any:

@@ -69,8 +69,7 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
     @router.get("/devices", response_model=Devices)
     def list_devices() -> Any:
         """The memory of this server's and its workers' cards, and who holds it."""
-        host, living = socket.gethostname(), services.job_queue.worker_registry.living()
-        seen = [(worker["host"], card) for worker in living for card in worker["cards"] or ()]
+        host, seen = socket.gethostname(), services.job_queue.worker_registry.cards()
         seen += [(host, asdict(card)) for card in leases.usage(own_cards) or [_host_memory()]]
         # A GPU's id is the same in every container, and the last word on it is this server's own.
         once = {(card["id"], card["id"] == "tpu" and host): {**card, "host": host} for host, card in seen}

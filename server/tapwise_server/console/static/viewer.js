@@ -50,7 +50,7 @@ function bitmap(plane, palette) {
 const packed = (red, green, blue) => red | (green << 8) | (blue << 16) | (255 << 24);
 
 function slider(name, attributes, describe, changed) {
-  const text = el("output", { "aria-hidden": "true" }, describe(attributes.value));
+  const text = el("span", { class: "quiet", "aria-hidden": "true" }, describe(attributes.value));
   const oninput = ({ target }) => {
     fill(text, {}, describe(target.valueAsNumber));
     changed(target.valueAsNumber);
