@@ -116,11 +116,11 @@ def delete(
     options.say(context, deleted, f"Deleted {deleted['id']}")
 
 
-def upload_from(remote: "Remote", path: Path, without: Path | None = None) -> Any:
+def upload_from(remote: "Remote", path: Path, without: Path | None = None, with_texts: bool = True) -> Any:
     from tapwise.http import transfers
 
     with transfer(f"Uploading {path}") as progress:
-        return transfers.upload_dataset(remote, path, progress, without)
+        return transfers.upload_dataset(remote, path, progress, without, with_texts)
 
 
 def _show(context: typer.Context, found: Sequence[Mapping[str, Any]]) -> None:

@@ -13,7 +13,11 @@ _SHARE = re.compile(r"\s*0?\.\d+\s*")
 
 
 def read(path: Path) -> dict[str, Any]:
-    job = documents.read(path)
+    try:
+        job = documents.read(path)
+    except InputError as error:
+        hint = '. A pattern that starts with * needs quotes, as in "*_mask.png".' * ("alias" in str(error))
+        raise InputError(f"{error}{hint}") from None
     if not isinstance(job, dict):
         raise InputError(f"{path}: expected a job's fields, such as `model: unet`, got {repr(job)[:60]}")
     if job.setdefault("kind", "train") != "train":

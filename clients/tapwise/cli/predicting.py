@@ -45,7 +45,7 @@ def predict(
     if "formats" not in remote.call("GET", model_route(model))["parameters"]:  # before a long upload
         raise InputError(NO_PROCESSING)
     if source:
-        dataset = datasets.upload_from(remote, source, output)["id"]
+        dataset = datasets.upload_from(remote, source, output, with_texts=False)["id"]
     fields = {"dataset": dataset, "prefix": prefix, "format": kind, "device": device}
     job = Job.submit(
         remote, {"kind": "predict", "model": model, "overlay": overlay, "colormap": colormap, **fields}

@@ -115,12 +115,16 @@ def download_output(remote: Remote, job: str, folder: Path, progress: Progress =
 
 
 def upload_dataset(
-    remote: Remote, path: Path, progress: Progress = _unseen, without: Path | None = None
+    remote: Remote,
+    path: Path,
+    progress: Progress = _unseen,
+    without: Path | None = None,
+    with_texts: bool = True,
 ) -> Any:
     """Unless the server has a whole copy already. `without` is a folder of results that may lie inside."""
     chunks = partial(archive.chunks_of, path)
     if path.is_dir():
-        names = _dataset_files(path)
+        names = _dataset_files(path, with_texts)
         if without and path.resolve() in without.resolve().parents:
             inside = without.resolve().relative_to(path.resolve()).as_posix()
             names = [name for name in names if not name.startswith(f"{inside}/")]
@@ -136,12 +140,13 @@ def upload_dataset(
     return remote.call("POST", route("datasets"), content=content, headers=headers, repeatable=True)
 
 
-def _dataset_files(folder: Path) -> list[str]:
+def _dataset_files(folder: Path, with_texts: bool) -> list[str]:
     """Only pictures, volumes and the texts that describe them, so that nothing else leaves this machine."""
     names, read = listing.in_folder(folder), listing.reader(folder)
     if not (found := listing.pictures(names, read)):
         raise InputError(f"{folder} holds no {formats.READABLE} file")
-    found += texts.kept(names, found, read)
+    if with_texts:
+        found += texts.kept(names, found, read)
     if odd := next((name for name in found if name.encode(errors="ignore").decode() != name), None):
         raise InputError(f"the name of {os.fsencode(odd)!r} in {folder} is not UTF-8. Rename it.")
     return sorted(found)

@@ -88,13 +88,15 @@ class Classes:
         return np.asarray(by_code[codes])
 
     def checked(self, mask: LabelFile) -> dict[int, int]:
-        """Refuses what `of_mask` would. If a palette's indices are the ids, it gives each colour's index."""
+        """Refuses what `of_mask` would. If a palette's indices are taken for ids, it gives their colours."""
         present = self._codes(mask)[1]
         for code in (codes := self._meant(mask, present)):
             self._class(code, mask)
-        if mask.palette is None or codes != present or _repeats_a_color(mask.palette[: present[-1] + 1]):
+        if mask.palette is None or self.table or codes != present:
             return {}
-        return dict(zip(label_files.packed(mask.palette[present]).tolist(), present, strict=True))
+        palette = mask.palette[: present[-1] + 1]
+        colors = label_files.packed(palette[present]).tolist()
+        return {} if _repeats_a_color(palette) else dict(zip(present, colors, strict=True))
 
     def _codes(self, mask: LabelFile) -> tuple[NDArray[Any], list[int]]:
         codes = self._unblurred(mask) if mask.is_lossy else mask.codes
@@ -151,6 +153,26 @@ class Classes:
             return int(text)
         named = f", one of {_listed(self.names)}" if self.names else ""
         raise InputError(f"classes: expected an id from 0 to {self.count - 1}{named} or ignore, got {to!r}")
+
+
+class Palettes:
+    """A palette's indices are class ids only if they mean the same colours in every mask."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[str, int, int]] = {}
+        """By index, and also by colour: the first file that had it, with its index and its colour there."""
+
+    def add(self, name: str, colors: Mapping[int, int]) -> None:
+        for index, color in colors.items():
+            for key in (index, color):
+                other, *entry = self._first.setdefault(key, (name, index, color))
+                if entry != [index, color]:
+                    raise InputError(
+                        f"{other} and {name} have different palettes, so their indices may be no class ids. "
+                        "Say what each colour means, as in "
+                        f'`classes: {{"{label_files.shown(color)}": {index}}}`, '
+                        f"or each index, as in `classes: {{{index}: {index}}}`."
+                    )
 
 
 def meant(mask: LabelFile, present: list[int], listed: Set[int] = frozenset(), count: int = 2) -> list[int]:

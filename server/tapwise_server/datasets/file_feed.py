@@ -19,11 +19,10 @@ from tapwise_export.media.picture import Picture
 from tapwise_export.media.preprocess import preprocess
 from tapwise_export.media.resampling import tables
 from tapwise_export.media.resampling.tables import Span
-from tapwise_lowering.errors import InputError
 from tapwise_server.datasets import sources
+from tapwise_server.datasets.classes import Palettes
 from tapwise_server.datasets.feed import Progress, Reader
 from tapwise_server.datasets.keys import LABEL, VALID
-from tapwise_server.datasets.label_files import shown
 from tapwise_server.datasets.labelled import Example, Label, Labelled
 from tapwise_server.datasets.prefetching import prefetched
 from tapwise_server.datasets.sources import Source
@@ -64,7 +63,7 @@ class FileFeed:
     def check(self, path: Path, scratch: Path, rows: Sequence[int], tell: Progress) -> None:
         if self.data.task != "masks" or (classes := self.data.classes) is None:
             return
-        first_seen: dict[int, tuple[int, str]] = {}
+        palettes = Palettes()
         with sources.opened(path) as source:
 
             def colors_of(example: Example) -> tuple[str, dict[int, int]]:
@@ -74,13 +73,7 @@ class FileFeed:
                     )
 
             for done, (name, colors) in enumerate(prefetched(colors_of, (self.examples[n] for n in rows)), 1):
-                for color, index in colors.items():
-                    if (first := first_seen.setdefault(color, (index, name)))[0] != index:
-                        raise InputError(
-                            f"{first[1]} and {name} have their palettes in different orders, so their "
-                            "indices are no class ids. Say what each colour means, as in "
-                            f'`classes: {{"{shown(color)}": {first[0]}}}`.'
-                        )
+                palettes.add(name, colors)
                 tell(done, len(rows))
 
     @contextmanager

@@ -175,7 +175,7 @@ def _checked(
             parts = parts | _by_lists(lists, parts[TRAIN])
             notes.append(f"The splits come from {', '.join(own.file for own in lists.values())}.")
     for split, part in parts.items():
-        if not part.examples and split != first:
+        if not part.examples and split != first and (split == TEST or not part.unpaired):
             notes.append(f"The {split} files have no labels, and are left out.")
         elif part.unpaired:
             problem = part.unpaired[0] + f", and {len(part.unpaired) - 1:,} more are like it" * (

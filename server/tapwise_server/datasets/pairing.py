@@ -43,7 +43,7 @@ class Match(NamedTuple):
 
     @property
     def quality(self) -> tuple[int, int]:
-        return len(self.pairs), -sum(map(len, (*self.alone, self.twins)))
+        return len(self.pairs), -len(self.alone[0]) - len(self.alone[1]) - len(self.twins)
 
 
 class _Names:
@@ -77,7 +77,7 @@ class Side:
     @cached_property
     def grouped(self) -> "Side | None":
         """As modalities and series, if it can be read so. Serving groups a folder's files the same way."""
-        numbers = {found[1] for stem in self.stems if (found := _MODALITY.search(stem))}
+        numbers = {number[1] for stem in self.stems if (number := _MODALITY.search(stem))}
         channels = len(numbers) if "0000" in numbers and len(numbers) <= _MODALITIES else 1
         files = [item.files[0] for item in self.items]
         if channels == 1 and not is_dicom(files[0]):

@@ -98,7 +98,8 @@ def _task(layout: Layout, contents: Contents) -> Task:
         return "classes"
     labels = {example.label for own in layout.splits.values() for example in own}
     samples = [sample for name, sample in contents.sampled.items() if name in labels]
-    if not samples or any(s.is_mask_like or s.palette or (s.is_lossy and s.channels == 1) for s in samples):
+    are_volumes = all(len(sample.sides) == 3 for sample in samples)  # those are too large to sample, too
+    if are_volumes or any(s.is_mask_like or s.palette or (s.is_lossy and s.channels == 1) for s in samples):
         return "masks"
     return "depth" if samples[0].channels == 1 else "images"
 

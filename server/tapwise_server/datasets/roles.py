@@ -33,7 +33,7 @@ _TRUTH_WORDS = words_in("gt truth groundtruth manual target")
 _LABEL_WORDS = _TRUTH_WORDS.union(*_TASK_WORDS.values(), "y")
 _EXTRA_WORDS = words_in("color colour instance inst object panoptic part superpixel overlay preview vis viz")
 """What comes beside the labels: a drawing of them, or labels of another kind."""
-_SHOWN = 6
+_SHOWN, _FEW_FILES = 6, 16
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,9 @@ def _best(
     def most_pairs(couple: tuple[Family, Family]) -> int:
         return min(len(couple[0].files), len(couple[1].files))
 
-    best, highest, known = None, (0, 0), {family.names for family in families}
+    # Among many files, some two will pair by chance.
+    highest = (int(len(families[0].files) > _FEW_FILES), 0)
+    best, known = None, {family.names for family in families}
     for a, b in sorted(couples, key=most_pairs, reverse=True):
         if most_pairs((a, b)) < highest[0]:
             break

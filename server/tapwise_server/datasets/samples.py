@@ -1,5 +1,6 @@
 """What a few of a dataset's files hold, noted at its upload: enough to tell a mask from a photo."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from tapwise_server.datasets import label_files, patterns
 from tapwise_server.datasets.label_files import LabelFile
 from tapwise_server.datasets.splits import File
 
-_A_FAMILY, _MOST, _MAX_BYTES, _MAX_PIXELS, _MAX_VALUES = 3, 64, 16 << 20, 1 << 24, 64
+_A_FAMILY, _MOST, _MAX_VALUES = 3, 64, 64
+_MAX_BYTES, _MAX_PIXELS, _ALL_PIXELS = 32 << 20, 1 << 24, 1 << 27
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Sample:
 
     @property
     def is_mask_like(self) -> bool:
-        return not self.is_lossy and self.values is not None and 4 * len(self.values) <= np.prod(self.sides)
+        return not self.is_lossy and self.values is not None and 4 * len(self.values) <= math.prod(self.sides)
 
     def as_label(self) -> LabelFile | None:
         """A mask with one pixel of each of its values."""
@@ -37,21 +39,25 @@ class Sample:
 
 
 def take(splits: Iterable[Sequence[File]], read: Callable[[str, int], bytes]) -> dict[str, Sample]:
-    families = [family for files in splits for family in patterns.families(files)]
+    """The first files of the largest families, for as long as the budget lasts."""
+    families = sorted((f for files in splits for f in patterns.families(files)), key=lambda f: -len(f.files))
     names = [file.name for n in range(_A_FAMILY) for family in families for file in family.files[n : n + 1]]
-    found = {}
+    found, room = {}, _ALL_PIXELS
     for name in list(dict.fromkeys(names))[:_MOST]:
         with suppress(TapwiseError):  # a job that uses the file says what is wrong with it
-            found[name] = _sample(label_files.read(read(name, _MAX_BYTES), None, None, _MAX_PIXELS))
+            file = label_files.read(read(name, _MAX_BYTES), None, None, min(room, _MAX_PIXELS))
+            *sides, channels = file.values.shape
+            palette = None if file.palette is None else file.palette.tolist()
+            found[name] = Sample(sides, channels, file.is_lossy, _values(file), palette, file.is_one_bit)
+            room -= math.prod(sides)
     return found
 
 
-def _sample(file: LabelFile) -> Sample:
-    *sides, channels = file.values.shape
-    values = None
+def _values(file: LabelFile) -> list[list[int]] | None:
     if file.is_lossy:
-        values = [[int(file.values.min())], [int(file.values.max())]]
-    elif file.holds_whole_numbers and len(codes := label_files.counted(file.codes)[0]) <= _MAX_VALUES:
-        values = [list(label_files.unpacked(code)) for code in codes.tolist()]
-    palette = None if file.palette is None else file.palette.tolist()
-    return Sample(sides, channels, file.is_lossy, values, palette, file.is_one_bit)
+        return [[int(file.values.min())], [int(file.values.max())]]
+    coarse = file._replace(values=file.values[::8, ::8])  # a photo shows in a few of its pixels
+    for each in (coarse, file):
+        if not each.holds_whole_numbers or len(codes := label_files.counted(each.codes)[0]) > _MAX_VALUES:
+            return None
+    return [list(label_files.unpacked(code)) for code in codes.tolist()]

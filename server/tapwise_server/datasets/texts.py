@@ -21,7 +21,7 @@ T = TypeVar("T")
 MAX_BYTES, MAX_FILES = 64 << 20, 200
 """Of all the text files that are kept."""
 TRAINVAL = "trainval"
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES, _LONGEST_LINE = 1 << 16, 2000
 _TABLES, _PLAIN = (".csv", ".tsv"), (".txt", ".lst", ".list")
 _LIST = re.compile(r"(?:(?:split|list)[-_])?([a-z]+)(?:[-_]?(?:list|ids?|files|images|set|split))?")
 _LEGEND = re.compile(r"label|class|colou?r")
@@ -80,23 +80,33 @@ def kept(names: Iterable[str], pictures: Sequence[str], read: Callable[[str, int
     """The text of each that says something of the pictures. No other file is uploaded, or read again."""
     found, room, index = dict[str, str](), MAX_BYTES, Index((name, name) for name in pictures)
     for name in sorted(names):
-        path = PurePosixPath(name.lower())
-        if path.suffix not in _TABLES + _PLAIN or "submission" in path.stem:
-            continue
-        if not (is_list := split_of(name)) and path.suffix not in _TABLES and not _LEGEND.search(path.stem):
-            continue
         with naming(name):
-            head = _decoded(read(name, _HEAD_BYTES))
-            names_pictures = is_table(name) and any(cell in index for row in rows(name, head) for cell in row)
-            if not (is_list or names_pictures or _legend(name, head)):
+            if not _is_kept(name, index, read):
                 continue
             data = read(name, room + 1)
-        if (room := room - len(data)) < 0 or len(found) == MAX_FILES:
-            raise TooLargeError(
-                f"the dataset's lists and tables are over {MAX_FILES} files or {MAX_BYTES} bytes"
-            )
+            if (room := room - len(data)) < 0 or len(found) == MAX_FILES:
+                raise TooLargeError(
+                    f"with it, the text files are over the limit of {MAX_FILES} files or {MAX_BYTES} bytes"
+                )
         found[name] = _decoded(data)
     return found
+
+
+def _is_kept(name: str, index: Index[str], read: Callable[[str, int], bytes]) -> bool:
+    path = PurePosixPath(name.lower())
+    if path.suffix not in _TABLES + _PLAIN or "submission" in path.stem:
+        return False
+    if not (is_table(name) or split_of(name) or _LEGEND.search(path.stem)):
+        return False
+    head = _decoded(read(name, _HEAD_BYTES))
+    if len(head) > _LONGEST_LINE * len(head.splitlines()):  # masks as run lengths, say
+        return False
+    if split_of(name) or _legend(name, head):
+        return True
+    if not is_table(name) or (column := file_column(table := rows(name, head), index)) is None:
+        return False
+    named = {row[column] for row in table if len(row) > column and row[column] in index}
+    return len(named) > 1 and (2 * len(named) >= len(table) or bool(_LEGEND.search(path.stem)))
 
 
 def _decoded(data: bytes) -> str:

@@ -121,7 +121,9 @@ class Warp:
         height, width = (self._sides[axis] for axis in self._plane)
         (row, down), (column, across) = map(_between, self._places, (height, width))
         first, right, below = row * width + column, int(width > 1), width * (height > 1)
-        index, weight = np.empty((len(first), 4), np.int32), np.empty((len(first), 4), np.float32)
+        # In the widths that the resampler reads. This table is as large as the picture.
+        index: NDArray[Any] = np.empty((len(first), 4), np.int32)
+        weight: NDArray[Any] = np.empty((len(first), 4), np.float32)
         for tap, step in enumerate((0, right, below, below + right)):
             np.add(first, step, out=index[:, tap])
             np.multiply(down if tap > 1 else 1 - down, across if tap % 2 else 1 - across, out=weight[:, tap])

@@ -254,6 +254,14 @@ def test_patterns_as_people_write_them(find, fields):
         find(made(rows), label="gtfin")
 
 
+def test_one_pair_by_chance_is_no_dataset(find):
+    """As in the Data Science Bowl of 2018, which has a mask for each nucleus."""
+    random, files = np.random.default_rng(0), made(["x {odd}/images/{odd}.png"])
+    files |= {f"{case}/masks/{random.bytes(8).hex()}.png": MASK for case in names_of("{odd}", TRAIN) * 4}
+    with pytest.raises(tapwise.InputError, match="no files of the dataset pair up"):
+        find(files)
+
+
 ROWS = [(n, ("ulm", "bonn")[n % 2]) for n in TRAIN]
 
 

@@ -62,9 +62,12 @@ def test_a_palette_of_classes_keeps_its_indices(read):
 
 def test_palettes_in_different_orders_are_refused_until_colours_are_named(read):
     files = {"images/a.png": PHOTO, "images/b.png": PHOTO, "masks/a.png": paletted(SHAPE, BLACK + RED)}
-    files["masks/b.png"] = paletted(~SHAPE, RED + BLACK)
-    with pytest.raises(tapwise.InputError, match=r"masks/a\.png and masks/b\.png have their palettes in"):
-        read(model(), files)
+    for other in (paletted(SHAPE, [*BLACK, 0, 0, 255]), paletted(~SHAPE, RED + BLACK)):
+        files["masks/b.png"] = other
+        with pytest.raises(
+            tapwise.InputError, match=r"masks/a\.png and masks/b\.png have different palettes"
+        ):
+            read(model(), files)
     assert (read(model(), files, classes={"#000000": 0, "#ff0000": 1})[0]["label:label"] == SHAPE).all()
 
 
