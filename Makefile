@@ -11,7 +11,7 @@ KIT_SITE := build/device-kit
 COMMA := ,
 SPACE := $() $()
 
-.PHONY: setup bytecode test acceptance conformance lint demo benchmark device-check device-kit
+.PHONY: setup bytecode test acceptance conformance lint docs demo benchmark device-check device-kit
 
 setup: $(INSTALLED)
 
@@ -39,6 +39,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/typer tapwise.cli utils docs --name tapwise --title "Command reference" --output docs/commands.md
+	$(BIN)/python -m benchmarks.chart
 
 demo: setup
 	$(BIN)/tapwise demo
