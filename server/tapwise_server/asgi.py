@@ -122,7 +122,7 @@ def create_app(
     from starlette.routing import Router
 
     settings = settings or Settings.read()
-    logs.to_stderr(settings.log_format, with_uvicorn=False)
+    logs.to_stderr(settings.log_format, with_uvicorn=False, level=settings.log_level)
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[dict[str, ASGIApp]]:

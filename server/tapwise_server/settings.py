@@ -40,6 +40,7 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     log_format: Literal["text", "json"] | None = None
+    log_level: Literal["info", "warning", "error"] = "info"
     access_log: bool = False
     otlp_endpoint: str | None = Field(None, pattern=r"^https?://\S+$", repr=False)
     """Of an OpenTelemetry collector. Without one, no span is made."""

@@ -26,6 +26,7 @@ PeerAddress = Annotated[
 LogFormat = Annotated[
     str | None, typer.Option(help="The log's format: text or json. Default: text on a terminal.")
 ]
+LogLevel = Annotated[str | None, typer.Option(help="What is logged: info (the default), warning or error.")]
 OtlpEndpoint = Annotated[
     str | None, typer.Option(help="Send spans to this OpenTelemetry collector, as http://HOST:4318.")
 ]
@@ -71,6 +72,7 @@ def serve(
     tls_cert: Annotated[Path | None, _option("Serve HTTPS with this PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, _option("The certificate's key, unless --tls-cert holds it too.")] = None,
     log_format: LogFormat = None,
+    log_level: LogLevel = None,
     access_log: Annotated[bool | None, _option("Also log successful calls and reads. Default: no.")] = None,
     otlp_endpoint: OtlpEndpoint = None,
     header_seconds: Annotated[
@@ -162,7 +164,7 @@ def serve(
     from tapwise_server.settings import Settings
 
     settings = Settings.read(**{name: v for name, v in context.params.items() if name not in _NOT_SETTINGS})
-    logs.to_stderr(settings.log_format)
+    logs.to_stderr(settings.log_format, level=settings.log_level)
     sys.setswitchinterval(0.001)  # a load or a run waits this long whenever it needs Python back
     if settings.device == "cpu":
         cuda_plugin.leave_unloaded()
@@ -187,6 +189,7 @@ def worker(
     job_seconds: JobSeconds = None,
     job_memory_mb: JobMemory = None,
     log_format: LogFormat = None,
+    log_level: LogLevel = None,
     otlp_endpoint: OtlpEndpoint = None,
     peer_address: PeerAddress = None,
     health: Annotated[
@@ -207,9 +210,10 @@ def worker(
         job_memory_mb=job_memory_mb,
         peer_address=peer_address,
         log_format=log_format,
+        log_level=log_level,
         otlp_endpoint=otlp_endpoint,
     )
-    logs.to_stderr(settings.log_format)
+    logs.to_stderr(settings.log_format, level=settings.log_level)
     if health:
         check_health(settings)
         return

@@ -12,7 +12,7 @@ from tapwise_server.settings import Settings
 def main() -> None:
     settings, stop = Settings.model_validate_json(sys.stdin.readline()), threading.Event()
 
-    logs.to_stderr(settings.log_format)
+    logs.to_stderr(settings.log_format, level=settings.log_level)
 
     def stop_with_server() -> None:
         os.read(sys.stdin.fileno(), 1)
