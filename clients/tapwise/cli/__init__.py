@@ -12,6 +12,7 @@ from tapwise.cli import (
     compiling,
     datasets,
     doctor,
+    evaluating,
     jobs,
     models,
     predicting,
@@ -57,6 +58,7 @@ for _other in (
     running.infer,
     predicting.predict,
     training.train,
+    evaluating.evaluate,
 ):
     app.command()(_other)
 for _aid in (bench.bench, doctor.doctor, bundles.demo):

@@ -17,12 +17,14 @@ from tapwise_server.api.protocol import schemas
 from tapwise_server.api.routes import paging
 from tapwise_server.api.transport import body
 from tapwise_server.errors import ConflictError
-from tapwise_server.jobs.kinds import predicting, training
+from tapwise_server.jobs.kinds import evaluating, predicting, training
 from tapwise_server.jobs.services import Services
 from tapwise_server.serving.model_cache import ModelCache
 from tapwise_server.store.scores import DetailedScore
 from tapwise_server.store.store import Store
 from tapwise_server.store.versions import Version
+
+_USES = {training.KIND: "trains", predicting.KIND: "runs", evaluating.KIND: "evaluates"}
 
 
 def routes(services: Services, models: ModelCache) -> APIRouter:
@@ -41,11 +43,10 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
     show_version = partial(describe, services.store)
 
     def delete(name: str, number: int | None) -> dict[str, Any]:
-        for job in (*services.job_queue.active(training.KIND), *services.job_queue.active(predicting.KIND)):
+        for job in chain.from_iterable(map(services.job_queue.active, _USES)):
             if job.request["model"] == name and number in (None, job.request["version"]):
-                verb = "trains" if job.kind == training.KIND else "runs"
                 raise ConflictError(
-                    f"job {job.id} {verb} {name}@{job.request['version']}. Cancel it, or wait for it."
+                    f"job {job.id} {_USES[job.kind]} {name}@{job.request['version']}. Cancel it, or wait for it."
                 )
         deleted = registry.delete(name, number)
         models.unload(name, deleted)
@@ -109,7 +110,7 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
 
     @router.delete("/models/{name}/versions/{version}", response_model=schemas.Deleted)
     def delete_version(name: str, version: str) -> Any:
-        """Refused while an alias names it, or a job trains or runs it."""
+        """Refused while an alias names it, or a job trains, runs or evaluates it."""
         return delete(name, registry.get(name, version).version)
 
     @router.get("/models/{name}/versions/{version}/bundle", **schemas.streams("application/zip"))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tapwise_server.jobs.context import Context
-from tapwise_server.jobs.kinds import compiling, exporting, predicting, training
+from tapwise_server.jobs.kinds import compiling, evaluating, exporting, predicting, training
 from tapwise_server.jobs.queue import JobSpec
 from tapwise_server.jobs.services import Services
 from tapwise_server.training.recipe import Recipe
@@ -26,4 +26,5 @@ KINDS = {
     compiling.KIND: Kind(compiling.Request, compiling.prepare, compiling.run),
     training.KIND: Kind(Recipe, training.prepare, training.run),
     predicting.KIND: Kind(predicting.Request, predicting.prepare, predicting.run),
+    evaluating.KIND: Kind(evaluating.Request, evaluating.prepare, evaluating.run),
 }

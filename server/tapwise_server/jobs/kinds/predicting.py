@@ -13,14 +13,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from tapwise_export.bundle import Bundle
 from tapwise_export.errors import TooLargeError, naming
 from tapwise_export.format.archive import is_inside
 from tapwise_export.format.storage import Arrays
 from tapwise_export.format.validation import validate
-from tapwise_export.hardware import devices, targets
 from tapwise_export.media import batching, cases, folders, formats, inference, provenance
 from tapwise_export.media.cases import Case
 from tapwise_export.media.formats import View
@@ -34,7 +32,7 @@ from tapwise_server.datasets import sources
 from tapwise_server.errors import ForbiddenError, StoreError
 from tapwise_server.jobs import routing
 from tapwise_server.jobs.context import Context
-from tapwise_server.jobs.executable_cache import JobCompiler
+from tapwise_server.jobs.kinds import running
 from tapwise_server.jobs.memory import NEEDED
 from tapwise_server.jobs.queue import JobQueue, JobSpec
 from tapwise_server.jobs.records import ACTIVE
@@ -50,16 +48,12 @@ FAILURES_SHOWN = 100
 _REPORT_SECONDS, _POLL_SECONDS = 2, 0.1
 
 
-class Request(BaseModel, extra="forbid", strict=True):
-    model: str
-    version: int | str | None = None
+class Request(running.Request, strict=True):
     dataset: str | None = None
     prefix: str | None = Field(None, description="In place of a dataset: a folder of the store.")
     format: str | None = Field(None, description="Of the results, such as png, tiff or npy.")
     overlay: bool = False
     colormap: bool = False
-    device: str | None = Field(None, description="cpu, cuda or tpu. Default: the server's GPU, or the CPU.")
-    precision: str | None = None
     shard_size: int | None = Field(
         None, ge=1, le=100_000, description="Files. A kill loses at most one shard."
     )
@@ -86,8 +80,7 @@ class Prepared(Request, extra="ignore"):
 def prepare(submitted: Mapping[str, Any], services: Services) -> JobSpec:
     request, settings = validate(Request, submitted), services.settings
     version = services.store.registry.get(request.model, request.version)
-    manifest, _, spec = services.bundles.outline(version)
-    if spec is None:
+    if (spec := services.bundles.outline(version).processing_spec) is None:
         raise InputError(f"{version}: {formats.NO_PROCESSING}")
     if (request.dataset is None) == (request.prefix is None):
         raise InputError("a predict job needs either a dataset or a prefix")
@@ -96,23 +89,19 @@ def prepare(submitted: Mapping[str, Any], services: Services) -> JobSpec:
         raise InputError(
             f"dataset {dataset.id} holds tensors, and a predict job takes a zip file of pictures"
         )
-    # A job shares the server's GPU, but could never have its TPU.
-    usual = "cuda" if services.target.platform == "cuda" and manifest.is_compiled else "cpu"
-    if (target := targets.named(request.device or usual)).platform != "cpu":
-        services.bundles.require_xla(version, f"run on {target.name}")
+    target, precision = running.placed(request, version, services)
     pinned = {
         "model": version.model,
         "version": version.version,
         "prefix": None if request.prefix is None else _allowed(request.prefix, settings.predict_prefixes),
         "format": request.format and formats.named(request.format),
         "device": target.name,
-        "precision": request.precision or services.precision_for(target),
+        "precision": precision,
         "max_pixels": settings.max_pixels,
         "max_files": settings.max_dataset_files,
         "max_file_bytes": settings.max_request_memory_mb << 20,
     }
     job = validate(Prepared, request.model_dump() | pinned)
-    target.check_precision(job.precision)
     job.format_of(Case("", "", {}), spec)
     total = dataset.files if dataset else 0
     return JobSpec(KIND, job.model_dump(exclude_none=True), routing.for_prediction(target), total)
@@ -173,12 +162,8 @@ class _Work:
 
     @cached_property
     def _model(self) -> LoadedModel:
-        bundle: Bundle = self._held.enter_context(Bundles(self._store).opened(self._version))
-        device = devices.for_job(self._context.lease, targets.Target(self._job.device))
-        compiler = JobCompiler(bundle, device, self._version, self._context, self._job.precision)
-        engine = bundle.engine(compiler, self._job.precision)
-        vars(bundle).pop("weights", None)  # the engine has them, and one copy is enough
-        return LoadedModel(bundle.graph, bundle.manifest.weights, engine)
+        loaded = running.loaded(self._version, self._job.device, self._job.precision, self._context)
+        return self._held.enter_context(loaded)
 
     def plan(self) -> None:
         self._context.progress(0, 0, "listing the files")
