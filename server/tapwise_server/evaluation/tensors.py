@@ -128,8 +128,8 @@ class TensorEvaluation(Evaluation):
         )
         if not (fits or (kind == "regression" and math.prod(y.shape) == math.prod(label.shape) == 1)):
             raise InputError(
-                f"for the task {kind}, rows of the output {self._output!r}, {y.dtype}{list(y.shape)}, cannot be "
-                f"compared with rows of the label {self._column!r}, {label.dtype}{list(label.shape)}"
+                f"for the task {kind}, rows of the output {self._output!r}, {y.dtype}{list(y.shape)}, "
+                f"cannot be compared with the label {self._column!r}, {label.dtype}{list(label.shape)}"
             )
         if kind == "depth":
             return value_scores.Depth(options.align)

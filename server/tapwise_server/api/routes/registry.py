@@ -46,7 +46,8 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         for job in chain.from_iterable(map(services.job_queue.active, _USES)):
             if job.request["model"] == name and number in (None, job.request["version"]):
                 raise ConflictError(
-                    f"job {job.id} {_USES[job.kind]} {name}@{job.request['version']}. Cancel it, or wait for it."
+                    f"job {job.id} {_USES[job.kind]} {name}@{job.request['version']}. "
+                    "Cancel it, or wait for it."
                 )
         deleted = registry.delete(name, number)
         models.unload(name, deleted)
