@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 import tapwise
 from tapwise.cli import app
-from tapwise_server.jobs.services import Services
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
 from tests.support.pictures import photo
@@ -103,9 +102,7 @@ def test_a_candidate_is_compared_and_promoted_and_restarts_change_nothing(bundle
             return client.metadata("darkest")["parameters"]["version"]
 
     with serving() as url, tapwise.Client(url) as client:
-        services = Services(settings)
-        services.bundles.publish("darkest", bundles[1].path, candidate=True)
-        services.store.database.engine.dispose()
+        assert "as a candidate" in run("push", bundles[1].path, "--name=darkest", "--candidate", "--url", url)
         arguments = ["darkest", "darkest@2", data, "--input", "images", "--label", "masks", "--url", url]
         results = json.loads(run("evaluate", *arguments, "--json"))
         for number, (bundle, result) in enumerate(zip(bundles, results, strict=True), 1):

@@ -32,6 +32,12 @@ def push(
     parent: Annotated[
         str | None, typer.Option(metavar="VERSION", help="The version that it derives from.")
     ] = None,
+    candidate: Annotated[
+        bool,
+        typer.Option(
+            "--candidate", help="Leave the model's bare name as it is until you promote this version."
+        ),
+    ] = False,
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="NAME=SHAPE", help="For an ONNX file: the sample's shape."),
@@ -57,9 +63,8 @@ def push(
     from tapwise_export.format import documents
 
     remote, path = options.connect(context), path.expanduser()
-    params = transfers.Push(
-        shapes, target, parent, inputs, engine, widen, documents.read(processing) if processing else None
-    ).query()
+    document = documents.read(processing) if processing else None
+    params = transfers.Push(shapes, target, parent, inputs, engine, widen, document, candidate).query()
     with transfer("Uploading") as progress:
         version = transfers.push(remote, path, name, params, progress)
     if version.get("kind") == "export":
@@ -70,7 +75,8 @@ def push(
             return
         version = transfers.exported(remote, wait_for(remote, version["id"])["result"])
     compiles = f" Compile jobs: {', '.join(version['jobs'])}" * bool(version["jobs"])
-    options.say(context, version, f"Pushed {version['name']}@{version['version']}.{compiles}")
+    status = " as a candidate" * version["candidate"]
+    options.say(context, version, f"Pushed {version['name']}@{version['version']}{status}.{compiles}")
     sys.stdout.flush()
     if wait:
         for job in version["jobs"]:

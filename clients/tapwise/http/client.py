@@ -140,14 +140,18 @@ class Client:
         engine: str | None = None,
         widen: bool = False,
         processing: Mapping[str, Any] | None = None,
+        candidate: bool = False,
         wait: bool = False,
     ) -> Version:
         """Make a bundle or an ONNX file a model's next version. With `wait`, it is loaded on return.
 
+        The model's bare name does not mean a `candidate` until that is promoted.
         `inputs`, `engine`, `widen` and `processing` are for an ONNX file, whose export this waits for.
         """
         specs = [f"{name}={','.join(map(str, shape))}" for name, shape in (inputs or {}).items()]
-        given = transfers.Push(_names(shapes), _names(targets), parent, specs, engine, widen, processing)
+        given = transfers.Push(
+            _names(shapes), _names(targets), parent, specs, engine, widen, processing, candidate
+        )
         path = Path(source if isinstance(source, str | os.PathLike) else source.path).expanduser()
         made = transfers.push(self._remote, path, name, given.query())
         if made.get("kind") == "export":

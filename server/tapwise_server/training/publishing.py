@@ -21,6 +21,8 @@ from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_export.writers import bundle
 from tapwise_server.training.loop import DivergedError
 
+_NOT_CHECKED_AGAIN = "with the weights that were exported"
+
 
 def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, folder: Path) -> Status:
     """Returns how XLA's results were checked."""
@@ -50,6 +52,10 @@ def write(parent: Bundle, weights: Arrays, class_names: Sequence[str] | None, fo
                 f"as the source, {error}"
             ) from None
         formats["xla"] = formats["onnx"] = Status("verified", "XLA against ONNX Runtime", [check])
+        # The file's nodes are the parent's, so it handles other sizes as that did. A server relies on this.
+        if others := [each for each in onnx.checks if each.sizes != parent.sample_sizes]:
+            reason = f"XLA against ONNX Runtime; at other sizes, {_NOT_CHECKED_AGAIN}"
+            formats["onnx"] = Status("verified", reason, [check, *others])
     else:
         expected, source = outputs, "xla (self-checked)"
         formats["xla"] = Status("self-checked", f"no ONNX file runs, to compare with: {onnx.reason}")
@@ -86,7 +92,6 @@ def _outputs(parent: Bundle, weights: Arrays, expected: Arrays | None, folder: P
 
 def _inherit(status: Status) -> Status:
     """Weights are arguments, so those files are the same, but their checks were not made with these."""
-    note = "with the weights that were exported"
-    if status.state != "verified" or note in status.reason:
+    if status.state != "verified" or _NOT_CHECKED_AGAIN in status.reason:
         return status
-    return replace(status, reason=f"{status.reason}; {note}".removeprefix("; "))
+    return replace(status, reason=f"{status.reason}; {_NOT_CHECKED_AGAIN}".removeprefix("; "))

@@ -48,6 +48,7 @@ def routes(services: Services) -> APIRouter:
         shape: Texts = None,
         target: Texts = None,
         parent: str | None = None,
+        candidate: bool = False,
         compiles: Annotated[bool, Query(alias="compile")] = True,
         inputs: Annotated[list[str] | None, Query(alias="input", description="As `x=1,3,64,64`.")] = None,
         engine: str | None = None,
@@ -70,6 +71,7 @@ def routes(services: Services) -> APIRouter:
         }
         given = {option: value for option, value in for_onnx.items() if value is not None}
         fields = {"shapes": shape or [], "targets": target or [], "parent": parent, "compile": compiles}
+        fields["candidate"] = candidate
         wanted = await run_in_threadpool(
             exporting.checked, {"model": name, "upload": "", **fields, **given}, services
         )

@@ -39,6 +39,7 @@ class Request(BaseModel, extra="forbid", strict=True):
     targets: list[str] = Field([], max_length=len(targets.NAMES), description="Beside the server's own.")
     parent: int | str | None = None
     compile: bool = True
+    candidate: bool = Field(False, description="The bare name does not mean it until it is promoted.")
 
 
 class Prepared(Request, extra="ignore"):
@@ -93,7 +94,13 @@ def publish(
                 jobs.append(job_queue.submit_in(connection, spec).id)
 
     version = bundles.publish(
-        request.model, folder, request.shapes, parent=request.parent, alongside=queue_compiles, **origin
+        request.model,
+        folder,
+        request.shapes,
+        parent=request.parent,
+        candidate=request.candidate,
+        alongside=queue_compiles,
+        **origin,
     )
     return version, jobs
 
