@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from tapwise_export.errors import naming
 from tapwise_export.format.validation import validate
 from tapwise_server.datasets.contents import Contents
 from tapwise_server.evaluation import planning
@@ -53,7 +54,8 @@ def prepare(submitted: Mapping[str, Any], services: Services) -> JobSpec:
 
 def _plan(job: Prepared, version: Version, bundles: Bundles, datasets: Datasets) -> Evaluation:
     contents = Contents(**datasets.contents(job.dataset))
-    return planning.plan(job, *bundles.outline(version), version.sample_sizes, contents, job.max_pixels)
+    with naming(str(version)):
+        return planning.plan(job, *bundles.outline(version), version.sample_sizes, contents, job.max_pixels)
 
 
 def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
