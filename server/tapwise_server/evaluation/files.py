@@ -1,6 +1,6 @@
 """Photos and volumes through the processing that serves them, each scored at its label's own size."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from tapwise_export.media.preprocess import Preprocessed, preprocess
 from tapwise_export.media.resampling.host import resampler_for
 from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.runtime.loaded_model import LoadedModel
-from tapwise_lowering.errors import InputError, UnsupportedError
+from tapwise_lowering.errors import InputError
 from tapwise_server.datasets import labelled, sources
 from tapwise_server.datasets.contents import Contents
-from tapwise_server.datasets.labelled import Example, Label
+from tapwise_server.datasets.labelled import Example, Label, Labelled
 from tapwise_server.evaluation import class_scores, value_scores
 from tapwise_server.evaluation.evaluation import Evaluation, Measured
 from tapwise_server.evaluation.options import Options
@@ -34,8 +34,6 @@ class FileEvaluation(Evaluation):
         options.refuse(
             "task", "output", "class_axis", reason="this is for tensors, and the dataset has files"
         )
-        if spec.output.kind == "boxes":
-            raise UnsupportedError("a detector's boxes cannot be evaluated")
         if spec.task.is_raw:
             raise InputError(
                 "the model's processing does not say what its output is. Export it again with an "
@@ -46,7 +44,7 @@ class FileEvaluation(Evaluation):
         )
         self._spec, self._data = spec, labelled.of(spec, contents, selection)
         self._is_batched, self._max_pixels = is_batched, max_pixels
-        self.split, self._examples = _chosen(self._data.splits, options)
+        self.split, self._examples = _chosen(self._data, options)
         self.options, self.total = options, len(self._examples)
         self.scorer = self._scorer()
 
@@ -122,15 +120,20 @@ class FileEvaluation(Evaluation):
         return result, values, valid
 
 
-def _chosen(splits: Mapping[str, Sequence[Example]], options: Options) -> tuple[str, Sequence[Example]]:
+def _chosen(data: Labelled, options: Options) -> tuple[str, Sequence[Example]]:
     """The split's name, and its examples."""
-    wanted = "train" if options.holdout else options.split
+    splits, wanted = data.splits, "train" if options.holdout else options.split
     wanted = wanted or ("validation" if "validation" in splits else "test" if "test" in splits else "all")
-    if wanted != "all" and wanted not in splits:
-        raise InputError(f"split: the dataset has no labels for {wanted}; it has {', '.join(splits)}")
+    if wanted == "all":  # two lists of files may name the same one
+        return wanted, list({each.name: each for split in splits for each in data.examples(split)}.values())
+    if wanted not in splits:
+        has = (
+            f"it has {', '.join(splits)}"
+            if len(splits) > 1
+            else "it has only one split, so leave `split` out"
+        )
+        raise InputError(f"split: the dataset has no labels for {wanted}; {has}")
     if options.holdout:
         name, rows = options.held_out(len(splits[wanted]))
         return name, [splits[wanted][row] for row in rows]
-    if wanted == "all":  # a list of train and one of trainval may name the same files
-        return wanted, list({each.name: each for split in splits.values() for each in split}.values())
-    return wanted, splits[wanted]
+    return wanted, data.examples(wanted)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tapwise_export.format.manifest import Manifest
 from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.verify import rows
-from tapwise_lowering.errors import InputError
+from tapwise_lowering.errors import InputError, UnsupportedError
 from tapwise_lowering.ir.graph import Graph
 from tapwise_server.datasets.contents import Contents
 from tapwise_server.evaluation import class_scores, value_scores
@@ -30,17 +30,20 @@ def plan(
     contents: Contents,
     max_pixels: int,
 ) -> Evaluation:
-    is_batched = rows.batch_axis(manifest) is not None
+    if spec and spec.output.kind == "boxes":
+        raise UnsupportedError("a detector's boxes cannot be evaluated")
     evaluation: Evaluation
     if contents.format != "files":
-        evaluation = TensorEvaluation(options, graph, sample_sizes, spec, contents, is_batched)
+        evaluation = TensorEvaluation(options, manifest, graph, spec, sample_sizes, contents)
     elif spec is None:
         raise InputError(
             "the dataset holds files, and the model has no processing to turn them into tensors. "
             "Export it again with --processing, or give it a safetensors or npz file."
         )
     else:
-        evaluation = FileEvaluation(options, spec, contents, is_batched, max_pixels)
+        evaluation = FileEvaluation(
+            options, spec, contents, rows.batch_axis(manifest) is not None, max_pixels
+        )
     for name, (scorer, model) in _ONLY_FOR.items():
         if not isinstance(evaluation.scorer, scorer):
             options.refuse(name, reason=f"this is only for {model}")

@@ -39,8 +39,6 @@ class Registry:
         known = ", ".join([*map(str, self.numbers(name)[-_NAMES_IN_AN_ERROR:]), *self.aliases(name)])
         raise NotFoundError(f"model {name!r} has no version {wanted!r}; it has {known}")
 
-    meant = get
-
     def folder(self, name: str) -> sa.Row[Any] | None:
         """What the folder of this name held when a server last started with it."""
         return self._database.row(folders.select().where(folders.c.model == name))

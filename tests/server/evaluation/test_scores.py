@@ -31,7 +31,7 @@ def evaluated(model, path, **options):
     """`model` has a `run`, and a `spec` or a `graph`."""
     graph, sizes = (model.spec.graph, model.spec.sample_sizes) if model.spec else (model.graph, {})
     manifest, runner = (
-        SimpleNamespace(formats={}),
+        SimpleNamespace(formats={}, classes=None),
         SimpleNamespace(run=model.run, engine=SimpleNamespace(device=CPU)),
     )
     evaluation = planning.plan(
@@ -191,7 +191,7 @@ def test_a_classifier_and_its_splits(tmp_path):
 
 
 def by_monai(said, true, data_range=1.0):
-    said, true = (torch.as_tensor(np.array(each), dtype=torch.float32) for each in (said, true))
+    said, true = (torch.as_tensor(each).float() for each in (said, true))
     ssim = monai.SSIMMetric(true.ndim - 2, data_range)(said, true)
     return [monai.PSNRMetric(data_range)(said, true).mean().item(), ssim.mean().item()]
 
@@ -249,7 +249,7 @@ def test_depth_and_its_alignments(tmp_path):
         assert evaluated(of(relative), tmp_path / "exact", align=align)["metrics"]["abs_rel"] < 1e-5
 
 
-def tensors(folder, y, label, **options):
+def tensors(folder, y, label, /, **options):
     """With a model that gives its input, `y`, and takes only batches of 4."""
     x = TensorSpec("x", DTYPES[y.dtype.name], (4, *y.shape[1:]))
     graph = Graph((x,), (TensorSpec("y", x.dtype, x.shape),), (), (), {}, (), ())
@@ -312,9 +312,9 @@ def test_the_task_of_tensors_follows_from_their_labels(tmp_path):
             "row 0 of column 'label' holds the label 3; expected 0 to 2",
         ),
         (normal(4, 3, 5, 5), np.full((4, 5, 5), -100), {}, "nothing is left to score"),
-        (normal(4, 3, 5, 5), np.zeros((4, 7), int), {}, r"float32\[3, 5, 5\], cannot be compared"),
+        (normal(4, 3, 5, 5), np.zeros((4, 7), int), {}, r"float32\[3, 5, 5\] cannot be compared"),
         (normal(4, 3, 3), np.zeros((4, 3), int), {}, "class_axis is missing"),
-        (normal(4, 3) * np.nan, np.zeros(4, int), {}, "row 0: the model's 'y' holds NaN"),
+        (normal(4, 3) * np.nan, np.zeros(4, int), {}, "row 0: the model's output holds NaN"),
         (normal(4, 3), normal(4, 3) * np.inf, {}, "row 0: its label holds NaN or infinite"),
         (normal(4, 3), np.full(4, 0.5), {"task": "classes"}, "not whole numbers"),
         (normal(4, 3), np.zeros(4, int), {"align": "median"}, "align: this is only for a depth model"),
