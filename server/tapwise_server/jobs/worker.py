@@ -31,7 +31,7 @@ from tapwise_server.store.store import Store
 
 BEATS_A_LEASE = 10
 _TIDY_SECONDS = 3600
-_LOOK_SECONDS, _BACKSTOP_SECONDS = 0.1, 3
+_LOOK_SECONDS, _BACKSTOP_SECONDS = 0.05, 3
 
 log = logging.getLogger(__name__)
 
