@@ -5,6 +5,7 @@ import ipaddress
 import resource
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -95,6 +96,7 @@ class Server:
 def tune_process() -> None:
     """For a process that does nothing but serve."""
     gc.freeze()  # a full collection of all that was imported would stall every request for 100 ms
+    sys.setswitchinterval(0.001)  # a finished run waits this long for the event loop to let go
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 would limit its connections
 

@@ -20,6 +20,8 @@ from tapwise_export.format.archive import MANIFEST
 from tapwise_lowering.errors import InputError
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
+_HASH_BYTES = 4 << 20
+"""Far more than `hashlib.file_digest` reads at once, since each chunk waits twice for a busy interpreter."""
 
 
 def folder_name(path: Path) -> str:
@@ -50,8 +52,11 @@ def write_json(path: Path, data: Any) -> None:
 
 
 def digest(path: Path) -> str:
+    hashed = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(_HASH_BYTES):
+            hashed.update(chunk)
+    return hashed.hexdigest()
 
 
 def digests(folder: Path) -> dict[str, str]:

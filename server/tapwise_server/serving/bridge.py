@@ -94,7 +94,7 @@ class Bridge:
         return time.monotonic() >= self._broken_until
 
     def usage(self, key: Key) -> Usage:
-        usage = self._usage[key] = self._usage.pop(key, None) or Usage()  # the latest goes last
+        usage = self._usage[key] = self._usage.pop(key, Usage())  # the latest goes last
         if len(self._usage) > _SHAPES:
             del self._usage[next(iter(self._usage))]
         return usage

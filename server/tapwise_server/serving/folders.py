@@ -12,7 +12,7 @@ from tapwise_export.format import storage
 from tapwise_export.format.archive import MANIFEST
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.signature import check_names
-from tapwise_server.jobs.kinds.compiling import spec_for
+from tapwise_server.jobs.compile_requests import spec_for
 from tapwise_server.jobs.queue import fingerprint
 from tapwise_server.jobs.services import Services
 from tapwise_server.store.versions import Version, check_name

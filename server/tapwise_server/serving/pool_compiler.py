@@ -18,7 +18,7 @@ from tapwise_export.compiler.runnable import Bound
 from tapwise_export.errors import BrokenExecutableError, TooLargeError
 from tapwise_lowering.errors import InputError
 from tapwise_server.errors import ServingError, UnavailableError
-from tapwise_server.jobs.kinds.compiling import spec_for
+from tapwise_server.jobs.compile_requests import spec_for
 from tapwise_server.jobs.queue import JobSpec
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.services import Services

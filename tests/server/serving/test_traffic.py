@@ -280,3 +280,13 @@ def test_a_request_has_an_id_in_its_answer_and_its_log(tmp_path, serve, capsys, 
     line = json.loads(eventually(lambda: capsys.readouterr().err))
     assert (line["request_id"] == given, line["request_id"]) == (is_kept, response.headers["x-request-id"])
     assert (line["status"], line["path"], line["error"]) == (404, "/v2/models/a\nb", response.json()["error"])
+
+
+def test_a_restart_mends_the_stored_copy_of_its_folder(pool, serve, export_once):
+    bundle = export_once("mended", Call(lambda x: x + 1), x := noise(3), formats=[])
+    server, _ = serve(pool, bundle)
+    (stored := pool / "store" / server.versions[0].file("graph.json")).unlink()
+    stored.write_text("{}")
+    again, api = serve(pool, bundle)
+    assert again.versions == server.versions
+    assert_matches(api.infer("mended", x), x + 1)
