@@ -346,7 +346,7 @@ def test_a_model_shows_its_traffic_and_its_reports(page, site, photo):
     look_at(page, "model")
     press(page, "busy@1")
     expect(page.get_by_role("row", name=re.compile("^onnx verified"))).to_be_visible()
-    expect(page.get_by_role("row", name=re.compile("^cpu forward x 1×3×32×32.*checked"))).to_be_visible()
+    expect(page.get_by_role("row", name=re.compile("^cpu forward input 1×3×32×32.*checked"))).to_be_visible()
     look_at(page, "version")
 
 

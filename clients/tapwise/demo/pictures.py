@@ -1,5 +1,7 @@
 """Generated pictures for the demonstration: a disc of one colour on a noisy ground."""
 
+from collections.abc import Mapping
+
 import torch
 
 
@@ -10,3 +12,13 @@ def discs(count: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     masks = (places - centres).norm(dim=1) < radii
     colour = torch.tensor([1.0, -0.5, 0.5]).view(3, 1, 1)
     return torch.randn(count, 3, size, size) + masks[:, None] * colour, masks.long()
+
+
+def sketches(masks: Mapping[str, torch.Tensor]) -> list[str]:
+    """Masks side by side as lines of text, under their titles. A character is twice as tall as it is wide."""
+    panels = [
+        [title, *("".join(".#"[value] for value in row) for row in mask[2::4, 1::2].tolist())]
+        for title, mask in masks.items()
+    ]
+    width = max(len(line) for panel in panels for line in panel) + 3
+    return ["".join(line.ljust(width) for line in lines).rstrip() for lines in zip(*panels, strict=True)]

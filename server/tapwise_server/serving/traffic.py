@@ -63,6 +63,11 @@ def total(versions: Iterable[Traffic]) -> Summary:
     return _summary([each for traffic in versions for each in traffic.intervals if each.number in window])
 
 
+def elapsed_seconds() -> float:
+    """Of the interval that has not ended yet."""
+    return time.monotonic() % INTERVAL_SECONDS
+
+
 def _now() -> int:
     return int(time.monotonic() // INTERVAL_SECONDS)
 

@@ -32,7 +32,8 @@ class Name:
 class ModelStatus:
     names: list[Name]
     interval_seconds: int
-    history: Annotated[list[traffic.Summary], Field(description="Oldest first. The last has not ended yet.")]
+    elapsed_seconds: Annotated[float, Field(description="Of the last interval, which has not ended yet.")]
+    history: Annotated[list[traffic.Summary], Field(description="An entry for each interval, oldest first.")]
     total: traffic.Summary
     versions: Annotated[dict[int, traffic.Summary], Field(description="Each one's part of the total.")]
 
@@ -64,7 +65,9 @@ def routes(services: Services, models: ModelCache) -> APIRouter:
         own = {m.version.version: m.traffic for m in models.metrics.versions() if m.version.model == model}
         by_version = {number: traffic.total([each]) for number, each in own.items()}
         history, total = traffic.history(own.values()), traffic.total(own.values())
-        return ModelStatus(names, traffic.INTERVAL_SECONDS, history, total, by_version)
+        return ModelStatus(
+            names, traffic.INTERVAL_SECONDS, traffic.elapsed_seconds(), history, total, by_version
+        )
 
     @router.get("/devices", response_model=Devices)
     def list_devices() -> Any:

@@ -89,7 +89,7 @@ function figures(found) {
   const { kind, progress, request, result, started_at: started, finished_at: ended } = found;
   const now = found.state === "running" && !found.worker_gone ? progress : {};
   return facts({
-    Published: ["train", "export"].includes(kind) && result?.version && [versionLink(result.model, result.version), " ", result.candidate && badge("candidate")],
+    Published: ["train", "export"].includes(kind) && result?.version && [versionLink(result.model, result.version), result.candidate && quiet(" as a candidate")],
     "From step": result?.step != null && `${count(result.step)}${request.keep === "best" ? ", the best" : ""}`,
     ...Object.fromEntries(Object.entries(result?.validation ?? {}).map(([name, value]) => [`Validation ${metricName(name)}`, figure(value)])),
     "Training loss": figure(result?.loss ?? now.loss),

@@ -83,11 +83,11 @@ function nameRow({ name, previous }, meant, part) {
   ]);
 }
 
-function traffic({ history, total, interval_seconds: interval }) {
+function traffic({ history, total, interval_seconds: interval, elapsed_seconds: elapsed }) {
   if (!total.requests) return empty("This server has had no request for it lately.");
   const minutes = (at) => ((at + 1 - history.length) * interval) / 60;
-  const curve = (value, intervals = history) => intervals.map((each, at) => [minutes(at), value(each)]);
-  const rate = (field) => curve((each) => each[field] / interval, history.slice(0, -1)); // the last has not ended
+  const curve = (value) => history.map((each, at) => [minutes(at), value(each, at)]);
+  const rate = (field) => curve((each, at) => each[field] / (minutes(at) ? interval : Math.max(elapsed, 2)));
   const latency = (field) => curve((each) => each[field] && each[field] * 1000);
   const options = { across: [minutes(0), 0], unit: "", place: (at) => (at ? `${Number(at.toFixed(1))} min` : "now"), fromZero: true, hasValues: false };
   return [

@@ -53,8 +53,8 @@ export async function tryOut(signal, chosen) {
 
   /** Each of `items` is {name, files}. Several that come at once fill several inputs, or else make one case. */
   function accept(items, at) {
-    if (!items.length || !takes) return;
-    const inputs = Object.keys(takes.inputs);
+    if (!items.length) return;
+    const inputs = Object.keys(takes?.inputs ?? {});
     if (inputs[1] && items.length === inputs.length) {
       const named = inputs.map((input) => items.find(({ name }) => name.toLowerCase().includes(input.toLowerCase())));
       given.splice(0, Infinity, ...(named.every(Boolean) && new Set(named).size === inputs.length ? named : items));
