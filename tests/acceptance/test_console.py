@@ -213,7 +213,7 @@ def test_depth_is_in_colour_and_the_file_stays_for_the_next_model(page, site, ph
     page.get_by_label("Model").select_option("stats")
     shares = torch.tensor([1 / 2, 1 / 3, 1 / 6]).mul(4).softmax(0)
     expect(best := page.get_by_role("listitem").first).to_contain_text(MARKUP)
-    assert float(best.inner_text().split()[-1].rstrip("%")) == pytest.approx(100 * shares[0], abs=0.3)
+    assert float(best.inner_text().split()[-1].rstrip("%")) == pytest.approx(100 * shares[0].item(), abs=0.3)
     assert downloaded(page, "Save as .json")[0] == "street.v2-result.json"
     look_at(page, "try-labels")
 

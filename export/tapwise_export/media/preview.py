@@ -34,10 +34,12 @@ def encode(prediction: Prediction, format: str, options: Input) -> list[bytes]:
     """`options` are those of the first input, which is the one that is shown."""
     picture, kind = prediction.picture, prediction.spec.kind
     assert picture is not None
+    rank = len(picture.sides)
+    is_scan = rank == 3 and picture.nifti is not None
     about: dict[str, Any] = {"suffix": FORMATS[format].suffixes[0], "labels": prediction.labels}
-    about |= {"sides": picture.sides, "is_scan": len(picture.sides) == 3 and picture.nifti is not None}
+    about |= {"sides": (*picture.nifti.shape, 1)[:3] if is_scan else picture.sides, "is_scan": is_scan}
     arrays: dict[str, Bytes] = {}
-    if len(picture.sides) == 2:
+    if rank == 2:
         arrays["input"], about["extent"] = _photo(picture), (1, *picture.sides)
     else:
         values, about["extent"] = _upright(picture.values, picture, options.orientation)
@@ -47,9 +49,9 @@ def encode(prediction: Prediction, format: str, options: Input) -> list[bytes]:
     elif kind == "image":
         arrays["result"] = _image(prediction.array, picture)
     elif prediction.labels is None and not TASKS[kind].is_raw:
-        layer = TASKS[kind].draw(_flattened(prediction.array, len(picture.sides)), prediction.spec)
-        codes = layer.codes.reshape(*picture.sides, 1)
-        arrays["codes"] = _upright(codes, picture)[0] if len(picture.sides) == 3 else _thinned(codes)[None]
+        layer = TASKS[kind].draw(_flattened(prediction.array, rank), prediction.spec)
+        codes = layer.codes.reshape(*prediction.array.shape[:rank], 1)
+        arrays["codes"] = _upright(codes, picture)[0] if rank == 3 else _thinned(codes)[None]
         about |= {"colors": layer.colors.tolist(), "clear": layer.clear, "span": layer.span}
         about["classes"] = [share._asdict() for share in layer.shares]
     parts = {name: zlib.compress(array.tobytes(), 1) for name, array in arrays.items()}

@@ -158,7 +158,7 @@ async function result(reference, takes, given, signal) {
   return el("figure", { class: "card" },
     el("figcaption", {},
       el("b", {}, name),
-      quiet(`${preview.sides.toReversed().join("×")}, by `, versionLink(reference.split("@")[0], headers.get("tapwise-model-version")), engine && ` on ${engine}`, `, in ${took}`),
+      quiet(`${(preview.sides[2] ? preview.sides : preview.sides.toReversed()).join("×")}, by `, versionLink(reference.split("@")[0], headers.get("tapwise-model-version")), engine && ` on ${engine}`, `, in ${took}`),
       el("span", { class: "end row" },
         view.canvas && el("button", { onclick: () => view.canvas.toBlob((blob) => save(blob, `${stem}-overlay.png`)) }, "Save the picture"),
         el("button", { class: "primary", onclick: () => save(preview.file, `${stem}-result${preview.suffix}`) }, `Save as ${preview.suffix}`))),
