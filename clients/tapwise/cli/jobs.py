@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tapwise.cli import compile_report, job_progress, options, tables
+from tapwise.cli import compile_report, job_progress, options, scores, tables
 from tapwise.cli.options import AsJson, Token, Url
 from tapwise.cli.stages import counter
 from tapwise.http.routes import route
@@ -158,6 +158,8 @@ def show_job(context: typer.Context, job: Mapping[str, Any]) -> None:
         compile_report.show(job["result"]["executables"])
     elif job["result"] and job["kind"] == "train":
         print(job_progress.outcome(job["result"]))
+    elif job["result"] and job["kind"] == "evaluate":
+        print(scores.text([job["result"]]))
     elif job["result"] and "helped" in job["result"]:
         print(f"Did {job['result']['shards']} shards of job {job['result']['helped']}")
     elif job["result"] and job["kind"] == "predict":

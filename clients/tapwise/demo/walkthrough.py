@@ -29,8 +29,9 @@ def walk_through(say: Say) -> None:
         say("1. Export a small U-Net that has reflect pads, and bilinear and bicubic resizes.")
         dynamic = {"x": {0: "batch", 2: "height", 3: "width"}}
         bundle = library.export(model, (torch.randn(2, 3, 64, 64),), Path(folder) / "unet", dynamic=dynamic)
-        verified = [name for name, status in bundle.manifest.formats.items() if status.state == "verified"]
-        say(f"   Checked against PyTorch: {', '.join(verified)}.")
+        forms = bundle.manifest.formats.items()
+        verified = dict.fromkeys(name.partition("/")[0] for name, form in forms if form.state == "verified")
+        say(f"   Verified against PyTorch: {', '.join(verified)}.")
 
         say("\n2. Serve it, and send it a 48×80 picture. That size is new, so a worker compiles it with XLA.")
         # Built without the environment, which may name a real database.

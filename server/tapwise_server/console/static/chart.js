@@ -41,6 +41,7 @@ export function chart(title, series, { mark, across, place = SHORT.format, unit 
   const y = (value) => TOP + ((levels.at(-1) - value) / (levels.at(-1) - levels[0])) * (HEIGHT - TOP - BOTTOM);
   const upright = (at) => svg("line", { x1: x(at), x2: x(at), y1: TOP, y2: HEIGHT - BOTTOM });
   const told = ({ points }) => (mark ? points.find((point) => point[0] === mark.at) : points.at(-1));
+  const dot = (point) => point && svg("circle", { cx: x(point[0]), cy: y(point[1]), r: 3.5 });
   const legend = lines.map((line) => (hasValues && told(line) ? `${line.name} ${figure(told(line)[1])}` : line.name));
 
   // Strips that show their values while the pointer is on them. They need no script, so a redraw keeps them.
@@ -67,7 +68,7 @@ export function chart(title, series, { mark, across, place = SHORT.format, unit 
     lines.map((line, number) =>
       svg("g", { class: `series-${number}`, "data-key": line.name },
         svg("polyline", { points: line.drawn.map(([at, value]) => `${x(at).toFixed(1)},${y(value).toFixed(1)}`).join(" ") }),
-        told(line) && svg("circle", { cx: x(told(line)[0]), cy: y(told(line)[1]), r: 3.5 })),
+        dot(told(line) ?? (line.points.length === 1 && line.points[0]))),
     ),
     Array.from({ length: PROBES }, probe),
   );

@@ -48,7 +48,9 @@ export async function tryOut(signal, chosen) {
     const stop = el("button", { onclick: () => (begin(), fill(output, {})) }, "Stop");
     fill(output, {}, el("div", { class: "card row" }, el("progress"), el("span", { class: "grow" }, `Running ${given[0].name}. The first file of a size may wait for a compile.`), stop));
     const shown = await result(select.value, takes, given, own).catch((error) => problem(error.message));
-    if (!own.aborted) fill(output, {}, shown);
+    if (own.aborted) return;
+    fill(output, {}, shown);
+    status.refresh().catch(() => {}); // its own poll reports outages
   }
 
   /** Each of `items` is {name, files}. Several that come at once fill several inputs, or else make one case. */

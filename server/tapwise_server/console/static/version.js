@@ -10,6 +10,7 @@ import { badge, code, command, facts, jobLink, link, live, prose, section, table
 export async function version(signal, name, wanted) {
   const { version: number } = await call(path`api/v1/models/${name}/versions/${wanted}`);
   const [base, reference] = [path`api/v1/models/${name}/versions/${number}`, `${name}@${number}`];
+  const unscored = () => [el("p", { class: "quiet" }, "It has none yet. To score it on a folder of pictures and labels:"), command(`tapwise evaluate ${quoted(reference)} FOLDER${urlFlag()}`)];
   const score = (each) => [
     describe(each),
     Object.entries(each.metrics).map(([metric, value]) => `${metricName(metric)} ${figure(value)}`).join(", "),
@@ -32,7 +33,7 @@ export async function version(signal, name, wanted) {
       Size: size(about.size_bytes),
       Created: moment(about.created_at),
     }),
-    section("Scores", table(["Data", "Scores", "Details"], about.scores.map(score)) || command(`tapwise evaluate ${quoted(reference)} FOLDER${urlFlag()}`)),
+    section("Scores", table(["Data", "Scores", "Details"], about.scores.map(score)) || unscored()),
     section("Tensors", table(["Tensor", "Name", "Type"], ["input", "output"].flatMap((side) => report[`${side}s`].map((each) => [side, code(each.name), code(each.type)])))),
     section(`Verification, against ${report.sample_source}`, table(["What", "State", "Largest error", "Tolerance", "Note"], Object.entries(report.formats).map(check))),
     section("Executables", executables(report.executables)),

@@ -110,7 +110,7 @@ export async function live(signal, load, draw, seconds = 2) {
 
   const button = (text, work, attributes) =>
     el("button", { type: "button", "data-key": text, "aria-disabled": isBusy && "true", onclick: ({ detail }) => detail > 1 || act(work), ...attributes }, text);
-  const part = { node: el("div", {}, node, outcome), data: null, act, button, redraw };
+  const part = { node: el("div", {}, node, outcome), data: null, act, button, redraw, refresh };
 
   async function again() {
     if (signal.aborted) return;
