@@ -15,6 +15,7 @@ from tapwise.http.routes import version_route
 from tapwise_lowering.errors import InputError
 
 _ID = re.compile(r"[0-9a-f]{64}")
+_MAPPING_PARTS = re.compile(r"""(?P<quoted>"[^"]*"|'[^']*')|(?P<color>#[0-9a-fA-F]{6})|\s*[:=]\s*""")
 
 
 def _option(about: str, metavar: str | None = None) -> Any:
@@ -71,6 +72,12 @@ def evaluate(
     worst: Annotated[int | None, _option("How many of the worst files to name. Default: 10.")] = None,
     device: Annotated[str | None, _option("cpu, cuda or tpu. Default: the server's GPU, or cpu.")] = None,
     precision: options.Precision = None,
+    max_pixels: Annotated[
+        int | None,
+        typer.Option(
+            envvar="TAPWISE_MAX_PIXELS", min=1, help="For a bundle's folder, the largest file's pixels."
+        ),
+    ] = None,
     data_dir: options.DataDir = options.DEFAULT_DATA_DIR,
     url: options.Url = None,
     token: options.Token = None,
@@ -104,7 +111,9 @@ def evaluate(
         raise InputError(f"there is no file or folder {dataset!r}{nor}. The dataset is the last argument.")
     served = [model for model in dict.fromkeys(models) if model not in local]
     queued = _submit(context, served, dataset, fields | {"device": device, "precision": precision})
-    found = _run_here(context, local, path, fields, device or "cpu", precision or "full", data_dir)
+    found = _run_here(
+        context, local, path, fields, device or "cpu", precision or "full", max_pixels, data_dir
+    )
     found |= {model: jobs.wait_for(options.connect(context), job)["result"] for model, job in queued.items()}
     results = [found[model] for model in dict.fromkeys(models)]
     options.say(context, results, scores.text(results))
@@ -126,10 +135,14 @@ def _mapping(text: str) -> dict[str, str]:
     """As YAML, with or without its braces. Names stay as they were typed."""
     import yaml
 
-    inner = re.sub(r"\s*[:=]\s*", ": ", text.strip().removeprefix("{").removesuffix("}"))
-    inner = re.sub(r"""(?<!["'])#[0-9a-fA-F]{6}\b""", r'"\g<0>"', inner)  # a colour, and no comment
+    def tidy(match: re.Match[str]) -> str:
+        """YAML needs a space after a colon, and would take a colour for a comment."""
+        return match["quoted"] or (f'"{match["color"]}"' if match["color"] else ": ")
+
+    inner = _MAPPING_PARTS.sub(tidy, text.strip().removeprefix("{").removesuffix("}"))
     try:
-        pairs = [(key.value, value.value) for key, value in yaml.compose(f"{{{inner}}}").value]
+        node: Any = yaml.compose(f"{{{inner}}}")
+        pairs = [(key.value, value.value) for key, value in node.value]
     except yaml.YAMLError:
         pairs = []
     if not pairs or not all(isinstance(part, str) and part for pair in pairs for part in pair):
@@ -180,6 +193,7 @@ def _run_here(
     fields: Mapping[str, Any],
     device: str,
     precision: str,
+    max_pixels: int | None,
     data_dir: Path,
 ) -> dict[str, dict[str, Any]]:
     if not folders:
@@ -198,11 +212,15 @@ def _run_here(
     chosen, listed, results = validate(Options, fields), contents.of(dataset), {}
     opened = context.with_resource(leased(targets.platform_named(device), "tapwise evaluate"))
     executables = private_folder(data_dir) / cache.FOLDER if opened.card else None
-    for folder in dict.fromkeys(folders):
+    planned = {}
+    for folder in folders:  # all are checked before the first one runs
         bundle = library.load_on(Path(folder).expanduser(), opened, precision, executables)
+        outline = bundle.manifest, bundle.graph, bundle.processing_spec, bundle.sample_sizes
+        with naming(folder):
+            planned[folder] = bundle, planning.plan(chosen, *outline, listed, max_pixels or MAX_PIXELS)
+    for folder in list(planned):
+        bundle, evaluation = planned.pop(folder)  # so that its weights are freed after its turn
         with naming(folder), tempfile.TemporaryDirectory() as scratch, counter("Samples") as progress:
-            outline = bundle.manifest, bundle.graph, bundle.processing_spec
-            evaluation = planning.plan(chosen, *outline, bundle.sample_sizes, listed, MAX_PIXELS)
             result = evaluation.run(bundle.runner, dataset, Path(scratch), progress)
         results[folder] = {"model": folder, "version": None, "dataset": str(dataset), **result}
     return results

@@ -21,7 +21,7 @@ def text(results: Sequence[Result]) -> str:
 
 
 def _name(result: Result) -> str:
-    return result["model"] + (f"@{result['version']}" if result["version"] else "")
+    return f"{result['model']}@{result['version']}" if result["version"] else str(result["model"])
 
 
 def _number(value: float | None) -> str:

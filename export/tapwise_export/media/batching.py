@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -33,7 +33,7 @@ class Stages(Generic[T]):
 
 def outcomes(
     items: Iterable[T], stages: Stages[T], within: Callable[[int, int], None] = lambda done, total: None
-) -> Iterator[tuple[T, Any]]:
+) -> Generator[tuple[T, Any], None, None]:
     """Each item with what `write` gave, or with the exception of a stage. They may come in another order."""
     readers, writers = (
         ThreadPoolExecutor(_THREADS, "tapwise-read"),

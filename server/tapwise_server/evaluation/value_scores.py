@@ -54,7 +54,7 @@ def _ssim(x: NDArray[np.float32], y: NDArray[np.float32]) -> float:
 def _gaussian(side: int) -> Table:
     offsets = np.arange(_WINDOW)
     weights = np.exp(-0.5 * np.square((offsets - _WINDOW // 2) / _SIGMA))
-    index = np.arange(side - _WINDOW + 1)[:, None] + offsets
+    index = np.arange(side - _WINDOW + 1, dtype=np.float64)[:, None] + offsets
     return from_taps(side, index, np.broadcast_to(weights / weights.sum(), index.shape))
 
 

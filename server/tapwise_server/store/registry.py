@@ -1,5 +1,6 @@
 """Models, their immutable versions and their aliases, in the database."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from tapwise_server.store.tables import aliases, folders, models, versions
 from tapwise_server.store.versions import LATEST, Version, check_alias, is_alias, is_name, split
 
 _NAMES_IN_AN_ERROR = 20
+
+log = logging.getLogger(__name__)
 
 
 class Registry:
@@ -45,7 +48,7 @@ class Registry:
 
     def note_folder(self, version: Version, shapes: list[dict[str, int]]) -> None:
         """If the folder's content has changed since the last start, its version becomes the latest."""
-        before = self.folder(version.model)
+        before, meant = self.folder(version.model), self.latest(version.model)
         has_changed = not before or before.digest != version.digest
         with self._database.writing() as connection:
             if has_changed:
@@ -55,6 +58,13 @@ class Registry:
             )
         if has_changed:
             settle(self._database)
+            if meant != version.version:
+                log.warning(
+                    "%s now means %s, which its folder holds. It meant version %s.",
+                    version.model,
+                    version,
+                    meant,
+                )
 
     def of_graph(self, graph: str) -> list[Version]:
         rows = self._database.rows(versions.select().where(versions.c.graph == graph))

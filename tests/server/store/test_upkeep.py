@@ -38,7 +38,7 @@ def started(services, bundle):
     return folders.register(folder, services)[0].version
 
 
-def test_only_a_changed_folder_changes_what_its_name_means(services, scalers, tmp_path):
+def test_only_a_changed_folder_changes_what_its_name_means(services, scalers, tmp_path, caplog):
     (_, first), (_, second) = scalers
 
     def push(bundle):
@@ -50,6 +50,7 @@ def test_only_a_changed_folder_changes_what_its_name_means(services, scalers, tm
     assert started(services, first) == 2
     assert [started(services, bundle) for bundle in (second, first, first)] == [2, 1, 1]
     assert services.store.registry.get("scaler").version == 1  # also for a server with no folder
+    assert "scaler now means scaler@1, which its folder holds. It meant version 2." in caplog.text
     push(second)
     assert started(services, first) == 3
     services.store.registry.delete("scaler", 1)
