@@ -63,6 +63,7 @@ def test_every_operation_succeeds_with_an_answer_that_the_document_describes(ser
             params={"compile": False},
         )
     call("PUT /api/v1/models/{name}/aliases/{alias}", spare, json={"version": 2})
+    call("POST /api/v1/models/{name}/versions/{version}/promote", spare)
 
     waiting = {"kind": "compile", "model": "scaler", "target": "tpu"}  # for a device that no worker has
     real["job"] = call("POST /api/v1/jobs", json=waiting).json()["id"]
@@ -75,6 +76,12 @@ def test_every_operation_succeeds_with_an_answer_that_the_document_describes(ser
     with zipfile.ZipFile(shard := tmp_path / "shard", "w") as archive:
         archive.writestr("manifest", b"")
     outputs.publish(0, ("a", 1), shard, {})
+    store.database.write(
+        tables.jobs.update().filter_by(id=real["job"]).values(kind="train")
+    )  # for its curves
+    with store.database.writing() as connection:
+        about = {"dataset": real["dataset"], "split": "all", "kind": "evaluate", "job": real["job"]}
+        store.scores.record(connection, store.registry.get("scaler"), metrics={"psnr": 30.0}, **about)
     store.database.engine.dispose()
 
     for label in operations:
