@@ -93,7 +93,8 @@ def _by_table(name: str, text: str, index: texts.Index[str], column: str | None)
     header = max(rows[:first], key=lambda row: sum(map(bool, row)), default=[""] * width)
     rows, found = rows[first:], dict[str, str | None]()
     others = [place for place in range(width) if place != files_at and any(row[place] for row in rows)]
-    for row, own in zip(rows, _classes(name, header, rows, others, column), strict=False):
+    classes = [texts.class_name(each, name) for each in _classes(name, header, rows, others, column)]
+    for row, own in zip(rows, classes, strict=False):
         if (file := index.find(row[files_at], name)) and own and found.setdefault(file, own) != own:
             raise InputError(f"{name} gives {file} two classes, {found[file]!r} and {own!r}")
     return found

@@ -19,7 +19,7 @@ IGNORE = -1
 AMBIGUITY = "it holds 255, which means foreground in some datasets and ignore in others."
 QUESTION = (
     f"{AMBIGUITY} Say which, with "
-    "`classes: {0: 0, 255: 1}` for foreground, or the loss's `ignore_index: 255`."
+    "`classes: {0: 0, 255: 1}` for foreground, or `ignore_index: 255` (in a training job, under `loss`)."
 )
 _LOSSY = "it is a JPEG or has other lossy compression, whose noise changes a mask's class ids."
 _BLACK_AND_WHITE = {0, 255}

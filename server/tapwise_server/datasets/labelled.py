@@ -18,8 +18,9 @@ from tapwise_lowering.ir.dtypes import is_float
 from tapwise_server.datasets import label_files, layouts, texts
 from tapwise_server.datasets.classes import IGNORE, Classes
 from tapwise_server.datasets.contents import Contents
+from tapwise_server.datasets.examples import Example
 from tapwise_server.datasets.label_files import LabelFile
-from tapwise_server.datasets.layouts import Example, Layout, Selection
+from tapwise_server.datasets.layouts import Layout, Selection
 from tapwise_server.datasets.roles import Task, Wanted
 from tapwise_server.datasets.sources import Source
 from tapwise_server.datasets.splits import TEST

@@ -4,12 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.signature import check_names
-from tapwise_server.datasets import class_labels, pairing, patterns, roles, splits, texts
+from tapwise_server.datasets import class_labels, pairing, patterns, roles, split_lists, splits
 from tapwise_server.datasets.contents import Contents
+from tapwise_server.datasets.examples import Example, Split
 from tapwise_server.datasets.options import Inputs
 from tapwise_server.datasets.pairing import Item, Side
 from tapwise_server.datasets.roles import NoPairsError, Roles, Wanted
@@ -29,15 +29,6 @@ class Selection:
     skip_unpaired: bool = False
 
 
-class Example(NamedTuple):
-    name: str
-    """Its first input file."""
-    files: Mapping[str, Sequence[str]]
-    """By input."""
-    label: str
-    """Its label's file, or its class's name."""
-
-
 @dataclass(frozen=True)
 class Layout:
     splits: dict[str, list[Example]]
@@ -52,12 +43,6 @@ class Layout:
     @property
     def class_names(self) -> list[str]:
         return sorted({example.label for example in next(iter(self.splits.values()))})
-
-
-class _Split(NamedTuple):
-    examples: list[Example]
-    unpaired: list[str]
-    """What is wrong with each file that is in no example."""
 
 
 def find(contents: Contents, wanted: Wanted, selection: Selection) -> Layout:
@@ -107,7 +92,7 @@ def _of_pairs(contents: Contents, wanted: Wanted, selection: Selection) -> Layou
     return layout
 
 
-def _on_its_own(files: Sequence[File], contents: Contents, wanted: Wanted) -> _Split | None:
+def _on_its_own(files: Sequence[File], contents: Contents, wanted: Wanted) -> Split | None:
     try:
         found = roles.find(files, contents.sampled, wanted, None, None)
         return _paired(files, found, is_strict=True) if roles.names_labels(found.label) else None
@@ -115,7 +100,7 @@ def _on_its_own(files: Sequence[File], contents: Contents, wanted: Wanted) -> _S
         return None
 
 
-def _paired(files: Sequence[File], found: Roles, is_strict: bool) -> _Split:
+def _paired(files: Sequence[File], found: Roles, is_strict: bool) -> Split:
     labels = {file.name for file in patterns.select(found.label, files)}
     rest = [file for file in files if file.name not in labels]
     by_label = defaultdict[str, list[tuple[str, Item]]](list)
@@ -123,7 +108,7 @@ def _paired(files: Sequence[File], found: Roles, is_strict: bool) -> _Split:
     unpaired = []
     for name, pattern in columns:
         if not (labels and (inputs := {file.name for file in patterns.select(pattern, rest)})):
-            return _Split([], [])
+            return Split([], [])
         match = pairing.match(Side.of(inputs), Side.of(labels))
         if match.twins and is_strict:
             first, second = (item.files[0] for item in match.twins[0])
@@ -140,7 +125,7 @@ def _paired(files: Sequence[File], found: Roles, is_strict: bool) -> _Split:
         if len(items) == len(columns):
             own_files = {n: [f for name, x in items if name == n for f in x.files] for n in found.inputs}
             examples.append(Example(items[0][1].files[0], own_files, label))
-    return _Split(sorted(examples, key=lambda example: example.name), unpaired)
+    return Split(sorted(examples, key=lambda example: example.name), unpaired)
 
 
 def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Layout:
@@ -154,7 +139,7 @@ def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Lay
     by_split = splits.by_folders(names, may_be_classes=True)
     classes, origin = class_labels.find(by_split, contents.texts, selection.label)
     parts = {
-        split: _Split(
+        split: Split(
             [Example(f.name, {name: [f.name]}, classes[f.name] or "") for f in files if classes.get(f.name)],
             [f"{f.name} has no class in {origin}" for f in files if classes.get(f.name, "") is None],
         )
@@ -165,14 +150,14 @@ def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Lay
 
 
 def _checked(
-    parts: dict[str, _Split], contents: Contents, selection: Selection, found: Roles | None
+    parts: dict[str, Split], contents: Contents, selection: Selection, found: Roles | None
 ) -> Layout:
     notes, first, test_problem = [], next(iter(parts)), None
     if first == TRAIN and not any(part.examples for split, part in parts.items() if split != TRAIN):
-        lists = _lists(contents.texts, parts[TRAIN].examples, found)
+        lists = split_lists.find(contents.texts, parts[TRAIN].examples, found)
         # Kaggle's train.csv beside a train folder adds nothing.
         if lists and (len(parts) == 1 or VALIDATION in lists):
-            parts = parts | _by_lists(lists, parts[TRAIN])
+            parts = parts | split_lists.applied(lists, parts[TRAIN])
             notes.append(f"The splits come from {', '.join(own.file for own in lists.values())}.")
     for split, part in parts.items():
         if not part.examples and split != first and (split == TEST or not part.unpaired):
@@ -194,58 +179,3 @@ def _checked(
         notes,
         test_problem,
     )
-
-
-class _List(NamedTuple):
-    file: str
-    examples: dict[str, Example]
-    missing: list[str]
-
-
-def _lists(kept: Mapping[str, str], examples: Sequence[Example], found: Roles | None) -> dict[str, _List]:
-    """Those of one folder, by split. VOC has a folder of lists for each of its tasks."""
-    if not any(map(texts.split_of, kept)):
-        return {}
-    index = texts.Index((name, example) for example in examples for name in _aliases(example, found))
-    by_folder = defaultdict[str, dict[str, _List]](dict)
-    for name, text in kept.items():
-        if (split := texts.split_of(name)) and (own := _read_list(name, text, index)):
-            by_folder[name.rpartition("/")[0]].setdefault(split, own)
-    label_words = patterns.words_in(found.label if found else "")
-
-    def fit(folder: str) -> tuple[bool, float, int]:
-        own = [each for split, each in by_folder[folder].items() if split != TEST]
-        count, missing = sum(len(each.examples) for each in own), sum(len(each.missing) for each in own)
-        is_named = bool(patterns.words_in(folder.rpartition("/")[2]) & label_words)
-        return is_named, count / max(1, count + missing), count
-
-    return by_folder[max(by_folder, key=fit)] if by_folder else {}
-
-
-def _aliases(example: Example, found: Roles | None) -> list[str]:
-    """A list may name an example's input, its label, or what their names share."""
-    if found is None:
-        return [example.name]
-    x, y = (patterns.stem(name) for name in (example.name, example.label))
-    return list(dict.fromkeys([x, y, pairing.shared_name(x, y)]))
-
-
-def _read_list(name: str, text: str, index: texts.Index[Example]) -> _List | None:
-    if (column := texts.file_column(rows := texts.rows(name, text), index)) is None:
-        return None
-    entries = [row[column] for row in rows if len(row) > column]
-    if texts.is_table(name):  # a title and a header come first
-        entries = entries[next(number for number, entry in enumerate(entries) if entry in index) :]
-    found = [(entry, index.find(entry, name)) for entry in entries]
-    missing = [f"{name} lists {entry!r}, which is not one input with a label" for entry, e in found if not e]
-    return _List(name, {example.name: example for _, example in found if example}, missing)
-
-
-def _by_lists(lists: Mapping[str, _List], whole: _Split) -> dict[str, _Split]:
-    """What a list leaves out needs no partner. With no list to train on, all that is in none trains."""
-    held = {split: lists[split] for split in (VALIDATION, TEST) if split in lists}
-    listed = lists.get(TRAIN) or lists.get(texts.TRAINVAL)
-    training = _Split(list(listed.examples.values()), listed.missing) if listed else whole
-    kept = [e for e in training.examples if not any(e.name in own.examples for own in held.values())]
-    parts = {split: _Split(list(own.examples.values()), own.missing) for split, own in held.items()}
-    return {TRAIN: _Split(kept, training.unpaired), **parts}

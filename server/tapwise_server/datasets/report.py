@@ -10,7 +10,8 @@ from tapwise_export.media.formats import MAX_PIXELS
 from tapwise_server.datasets import label_files, layouts, texts
 from tapwise_server.datasets.classes import meant
 from tapwise_server.datasets.contents import Contents
-from tapwise_server.datasets.layouts import Example, Layout, Selection
+from tapwise_server.datasets.examples import Example
+from tapwise_server.datasets.layouts import Layout, Selection
 from tapwise_server.datasets.prefetching import prefetched
 from tapwise_server.datasets.roles import Task, Wanted
 from tapwise_server.datasets.sources import Source

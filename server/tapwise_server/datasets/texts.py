@@ -101,7 +101,7 @@ def _is_kept(name: str, index: Index[str], read: Callable[[str, int], bytes]) ->
     head = _decoded(read(name, _HEAD_BYTES))
     if len(head) > _LONGEST_LINE * len(head.splitlines()):  # masks as run lengths, say
         return False
-    if split_of(name) or _legend(name, head):
+    if split_of(name) or _legend_lines(name, head):
         return True
     if not is_table(name) or (column := file_column(table := rows(name, head), index)) is None:
         return False
@@ -111,6 +111,12 @@ def _is_kept(name: str, index: Index[str], read: Callable[[str, int], bytes]) ->
 
 def _decoded(data: bytes) -> str:
     return data.decode(json.detect_encoding(data), "replace")
+
+
+def class_name(text: str, file: str) -> str:
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise InputError(f"{file}: the class {text!r} is not plain Unicode text; save the file as UTF-8")
+    return " ".join(text.split())
 
 
 def is_table(name: str) -> bool:
@@ -152,18 +158,22 @@ def file_column(table: Sequence[Sequence[str]], index: Index[T]) -> int | None:
 
 
 def legend(texts: Mapping[str, str]) -> Legend | None:
-    found = [each for name, text in texts.items() if (each := _legend(name, text[:_HEAD_BYTES]))]
+    found = [
+        Legend(name, {_key(line): class_name(line["name"], name) for line in lines})
+        for name, text in texts.items()
+        if (lines := _legend_lines(name, text[:_HEAD_BYTES]))
+    ]
     return found[0] if found and all(each.names == found[0].names for each in found) else None
 
 
-def _legend(name: str, text: str) -> Legend | None:
+def _legend_lines(name: str, text: str) -> list[re.Match[str]] | None:
     if not _LEGEND.search(PurePosixPath(name.lower()).stem):
         return None
     lines = [line.strip()[:200] for line in text.splitlines() if line.strip(",; \t") and line[0] != "#"]
     for form in _LEGEND_LINES:
         matches = [match for line in lines if (match := form.fullmatch(line))]
         if len(matches) >= max(2, len(lines) - 1):  # all but a header
-            return Legend(name, {_key(match): match["name"].strip() for match in matches})
+            return matches
     return None
 
 

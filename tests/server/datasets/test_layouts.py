@@ -10,9 +10,12 @@ from typer.testing import CliRunner
 
 import tapwise
 from tapwise.cli import app
+from tapwise_export.media.codecs.decoding import decode
+from tapwise_export.media.processing import Input
 from tapwise_server.datasets import contents, layouts
 from tapwise_server.datasets.layouts import Selection
 from tapwise_server.datasets.roles import Wanted
+from tests.support import dicom
 from tests.support.archives import zip_of
 from tests.support.datasets import IDS, MASK, PHOTO, model, paletted, volume
 from tests.support.pictures import photo, saved
@@ -295,6 +298,13 @@ def test_a_pictures_class_comes_from_its_folder_its_name_or_a_table(find, rows, 
     }
 
 
+def test_a_table_in_another_encoding_is_refused(find):
+    files, table = made(["x {n}.jpg"]), "id,class\n1,café\n2,a b\n3,a\xa0b\n10,café\n"
+    assert find(files | {"labels.csv": table.encode()}, CLASSES).class_names == ["a b", "café"]
+    with pytest.raises(tapwise.InputError, match=r"labels\.csv: the class.*save the file as UTF-8"):
+        find(files | {"labels.csv": table.encode("cp1252")}, CLASSES)
+
+
 def test_a_class_may_be_named_like_a_split(find):
     for folder in ("", "train/"):
         files = {f"{folder}{name}/1.png": PHOTO for name in ("bus", "test_tube", "train")}
@@ -312,6 +322,15 @@ def test_modalities_and_named_inputs_reach_the_model_in_order(read):
     black = saved(Image.new("RGB", (8, 8)))
     (batch,) = read(model("stereo"), {"right/a.png": black, "left/a.png": PHOTO, "masks/a.png": MASK})
     assert (batch["left"].any(), batch["right"].any()) == (True, False)
+
+
+def test_a_dicom_series_is_one_case(read):
+    scan = decode(slices := dicom.series(), "", Input(size=(8, 8, 8), window=(0, 1)), 1, 1 << 20)
+    files = {f"scans/{case}/IM{n}": data for case in "ab" for n, data in enumerate(slices)}
+    files |= {f"labels/{case}.nii": volume(np.uint8(scan.values > 3000), scan.nifti.affine) for case in "ab"}
+    (batch,) = read(model("volume", fit="tile", window=[0, 6000]), files)
+    assert len(batch["x"]) == 2
+    assert (batch["label:label"] == (batch["x"][:, 0] > 0.5001)).all()
 
 
 @pytest.mark.parametrize(
