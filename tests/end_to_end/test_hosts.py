@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -95,15 +96,34 @@ def test_two_hosts_match_one_also_after_each_is_killed(pool, tmp_path):
 def test_jobs_that_each_need_every_worker_take_turns(pool, tmp_path):
     _, api, client, dataset = pool
     recipe = RECIPE | {"optimizer": {"lr": 0}, "early_stop": 1, "freeze_batch_norm": True, "hosts": 2}
+    recipe |= {"batch_size": 12}
     too_large = client.train("segmenter", dataset, **recipe | {"hosts": 3})
     jobs = [client.train("segmenter", dataset, **recipe) for _ in range(2)]
-    assert [job.wait()["last_step"] for job in jobs] == [6, 6]
+    assert [job.wait()["last_step"] for job in jobs] == [2, 2]
     assert "it needs 3 workers, and the pool has 2" in too_large.refresh().data["waiting"]
     assert too_large.cancel().data["started_at"] is None
     done = command("jobs", "follow", jobs[0].id, "--logdir", tmp_path, "--json", "--url", str(api.base_url))
     assert json.loads(done.stdout)["result"]["stopped_early"]
-    assert [point.step for point in EventAccumulator(str(tmp_path)).Reload().Scalars("validation/dice")] == [
-        0,
-        3,
-        6,
-    ]
+    drawn = EventAccumulator(str(tmp_path)).Reload().Scalars("validation/dice")
+    assert [point.step for point in drawn] == [0, 1, 2]
+
+
+def test_a_nan_fails_the_job_once_and_names_the_checkpoint_that_is_kept(pool):
+    client, x = pool[2], X[:12].copy()
+    x[7] = np.nan
+    dataset = client.upload_dataset({"input": x, "y": np.zeros((12, 8, 8), int)})
+    fields = {"validation": None, "hosts": 2, "shuffle": False, "checkpoint_every": 1}
+    job = client.train("segmenter", dataset, **RECIPE | fields)
+    with pytest.raises(tapwise.JobError, match=r"NaN at step 2.*checkpoint of step 1 is kept"):
+        job.wait()
+    assert (job.data["crashes"], job.data["checkpoint_step"]) == (0, 1)
+
+
+def test_a_fault_that_only_one_host_sees_fails_the_job_with_its_own_message(pool):
+    client, labels = pool[2], np.zeros((14, 8, 8), int)
+    labels[5] = 7  # the second host checks the odd rows
+    dataset = client.upload_dataset({"input": X, "y": labels})
+    job = client.train("segmenter", dataset, **RECIPE | {"validation": None, "hosts": 2})
+    with pytest.raises(tapwise.JobError, match="row 5"):
+        job.wait()
+    assert (job.data["crashes"], job.data["error_type"]) == (0, "bad_input")

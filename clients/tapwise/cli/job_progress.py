@@ -56,6 +56,8 @@ def outcome(result: Mapping[str, Any]) -> str:
         f"Published {version}, from step {result['step']}: loss {result['loss']:.4g}{measured}. "
         f"It is {result['check']['state']}: {result['check']['reason']}."
     )
+    if fresh := result.get("new_weights"):
+        lines.append(f"Weights that were made afresh: {', '.join(fresh)}.")
     if before := result.get("parent_validation"):
         lines.append(f"Its parent {result['model']}@{result['parent']} had validation {_figures(before)}.")
     if result.get("candidate"):

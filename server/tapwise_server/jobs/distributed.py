@@ -36,6 +36,7 @@ def joined(context: Context) -> Iterator[None]:
     coordinator = _announce(context, host) if host.rank == 0 else _coordinator(context)
     # gRPC would otherwise go through any HTTP proxy. It reads this name in lower case only.
     os.environ.update(no_grpc_proxy=coordinator.rpartition(":")[0].strip("[]"))
+    jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     bind_cpu_collectives(host.address)
     try:

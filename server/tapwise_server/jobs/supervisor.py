@@ -115,6 +115,9 @@ def _cause(status: int | None, log: Path) -> str:
     with suppress(FileNotFoundError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL))
         lines = file.read().replace(b"\0", b"").decode(errors="replace").strip().splitlines()
+    lines = [
+        line for line in lines if not line.startswith("[Gloo] Rank")
+    ]  # which only says that it connected
     # A failed check of XLA's starts with F and the date. Stack traces follow it.
     fatal = [line for line in lines if re.match(r"F\d{4} |LLVM ERROR|Fatal|terminate called", line)]
     return how + "".join(f": {line.strip()[:400]}" for line in fatal[:1] or lines[-1:])

@@ -160,6 +160,8 @@ class Loop:
         if self._untold:
             self._report()
         self._finish_saving()
+        if not self._trainer.mesh.is_first_host:  # that one ends the job, once it has saved its checkpoint
+            self._trainer.mesh.wait_for_hosts()
         kept = (
             f"The checkpoint of step {self._saved_step} is kept"
             if self._saved_step

@@ -4,7 +4,6 @@ pydantic reads the fields' metadata and validators, which also take the short fo
 """
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -40,7 +39,8 @@ _Word = Annotated[T, BeforeValidator(_canonical)]
 _Named = Annotated[T, BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)]
 """A section, or only its name."""
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-_ClassName = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+_Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+"""YAML reads a class or a module that is named 0 as a number."""
 
 
 def _or_only(name: str) -> BeforeValidator:
@@ -90,7 +90,7 @@ class Loss(Section):
 class Group(Section):
     """Parameters with a rate or a weight decay of their own."""
 
-    match: Several[str] = field(
+    match: Several[_Name] = field(
         metadata={
             "description": "Modules, or patterns such as `*.bias`.",
             "min_length": 1,
@@ -148,23 +148,12 @@ class Ema(Section):
 
 @dataclass(frozen=True)
 class Head(Section):
-    classes: tuple[_ClassName, ...] = field(
-        metadata={"description": "Their names, in order.", "min_length": 1, "max_length": 100_000}
-    )
+    classes: tuple[_Name, ...] = field(metadata={"description": "Their names, in the order of their ids."})
 
     @field_validator("classes", mode="before")
     @classmethod
     def _split_text(cls, classes: Any) -> Any:
         return [name.strip() for name in classes.split(",")] if isinstance(classes, str) else classes
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not all(name.strip() for name in self.classes):
-            raise InputError("head.classes: a name is empty")
-        name, count = Counter(self.classes).most_common(1)[0]
-        if count > 1:
-            raise InputError(f"head.classes: {name[:80]!r} is given {count} times")
-        return self
 
 
 @dataclass(frozen=True)
@@ -197,7 +186,7 @@ class Recipe(Section):
     ema: Annotated[Ema | None, _or_only("decay")] = about(
         None, "Validate and publish an exponential average of the weights. Its decay will do."
     )
-    freeze: Several[str] = about((), "Modules, or patterns such as `encoder.*.bias`.", max_length=1000)
+    freeze: Several[_Name] = about((), "Modules, or patterns such as `encoder.*.bias`.", max_length=1000)
     freeze_batch_norm: bool = about(False, "Use its stored statistics, and leave them.")
     mode: _Word[Literal["train", "eval"]] = about("train", "`eval` trains the inference graph.")
     precision: _Word[Literal["full", "tf32", "bf16", "fp16"]] = about(

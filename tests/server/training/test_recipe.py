@@ -44,6 +44,7 @@ SHORT_FORMS = [
     ({"ema": "9e-1", "publish": "If better"}, {"ema": Ema(0.9), "publish": "if_better"}),
     ({"head": {"classes": ["007", 7, "Road"]}}, {"head": Head(("007", "7", "Road"))}),
     ({"head": "road, a car"}, {"head": Head(("road", "a car"))}),
+    ({"freeze": [0, "1.bias"]}, {"freeze": ("0", "1.bias")}),
     ({"head": ["a"]}, {"head": Head(("a",))}),
     (
         {"optimizer": {"groups": {"match": "encoder", "lr": "1e-4"}}},
@@ -71,9 +72,6 @@ REFUSALS = [
     ({"loss": {"name": "dice", "gamma": 1}}, "loss.gamma: dice has no such setting"),
     ({"early_stop": {"patience": 0}}, "early_stop.patience: should be greater than or equal to 1"),
     ({"ema": 1}, "ema.decay: should be less than 1"),
-    ({"head": {"classes": []}}, "at least 1 item"),
-    ({"head": {"classes": ["a", "b", "a"]}}, "head.classes: 'a' is given 2 times"),
-    ({"head": {"classes": ["a", " "]}}, "head.classes: a name is empty"),
     ({"head": 3}, "head.classes: should be a valid list, got 3"),
     ({"head": "a,b", "publish": "if_better"}, "the parent does not have the classes of `head`"),
     ({"hosts": 0}, "hosts: should be greater than or equal to 1"),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from tapwise_export.hardware.devices import Device
 from tapwise_export.hardware.targets import Target
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.dtypes import dtype_named
+from tapwise_server.datasets.batches import Part
 from tapwise_server.datasets.contents import Contents
 from tapwise_server.jobs import distributed, routing
 from tapwise_server.jobs.context import Context
@@ -33,7 +35,7 @@ from tapwise_server.store.versions import Version
 from tapwise_server.training import head
 from tapwise_server.training import plan as planning
 from tapwise_server.training.early_stopping import gain
-from tapwise_server.training.loop import Loop, Trained
+from tapwise_server.training.loop import REPORT_SECONDS, Loop, Trained
 from tapwise_server.training.microbatched import Microbatched
 from tapwise_server.training.plan import Plan, Subject
 from tapwise_server.training.recipe import Recipe
@@ -134,18 +136,33 @@ def _train(
     plan: Plan, bundle: Bundle, trainer: Trainer, request: Mapping[str, Any], context: Context
 ) -> Loop:
     datasets, ids = Datasets(context.store), datasets_of(request)
+    checkpoints = Checkpoints(context.store, context.attempt.job, context.fence)
+    progress = {"step": (checkpoints.notes("last") or {}).get("step", 0), "total": plan.steps}
     with ExitStack() as held:
         folder = held.enter_context(context.store.scratch.folder())
         readers = []
         for part, dataset in ((plan.parts.training, ids[0]), (plan.parts.validation, ids[-1])):
             if part is not None:
                 scratch = held.enter_context(context.store.scratch.folder())
-                part.check(datasets.fetch(dataset, folder), scratch)
+                _check_labels(part, datasets.fetch(dataset, folder), scratch, progress, context)
                 readers.append(held.enter_context(part.feed.opened(datasets.fetch(dataset, folder), scratch)))
-        checkpoints = Checkpoints(context.store, context.attempt.job, context.fence)
         loop = Loop(plan, trainer, readers, checkpoints, context.advance)
         loop.run(bundle.weights)
     return loop
+
+
+def _check_labels(part: Part, path: Path, scratch: Path, progress: dict[str, int], context: Context) -> None:
+    """Each host checks its share of them."""
+    told_at = time.monotonic()
+
+    def tell(done: int, total: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > REPORT_SECONDS:
+            told_at = time.monotonic()
+            context.advance({**progress, "stage": f"checking the labels: {done / total:.0%}"})
+
+    own = part.rows[context.host.rank :: context.host.among] if context.host else part.rows
+    replace(part, rows=own).check(path, scratch, tell)
 
 
 def _is_candidate(recipe: Recipe, measured: Any, baseline: Any) -> bool:
