@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
 from jax.experimental import serialize_executable
 from jax.extend.backend import get_compile_options, register_backend_factory
+from jaxlib import _jax
 
 
 def deserialize_on(device: Any, native: bytes, in_tree: Any, out_tree: Any) -> Any:

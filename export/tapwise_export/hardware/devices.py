@@ -40,7 +40,7 @@ class Device:
         """This host's own."""
         if not self.attached:
             return [_stand_in(self.target)]
-        return jax.local_devices(backend=self.target.platform)[: self.count]
+        return list(jax.local_devices(backend=self.target.platform)[: self.count])
 
     @property
     def handle(self) -> Any:

@@ -55,11 +55,9 @@ class Transitions:
         seated = (seats.c.job == jobs.c.id) & (seats.c.delivery == jobs.c.delivery)
         worker = sa.func.coalesce(seats.c.worker, jobs.c.worker)
         alive = sa.select(workers.c.id).where(workers.c.expires_at > self._database.now)
-        running = sa.select(jobs.c.id, jobs.c.delivery, worker).outerjoin(seats, seated)
-        for job, number, dead in self._database.rows(
-            running.where(jobs.c.state == "running", worker.not_in(alive))
-        ):
-            self.crashed(Attempt(job, number), _died(dead))
+        running = sa.select(jobs.c.id, jobs.c.delivery, worker.label("worker")).outerjoin(seats, seated)
+        for row in self._database.rows(running.where(jobs.c.state == "running", worker.not_in(alive))):
+            self.crashed(Attempt(row.id, row.delivery), _died(row.worker))
 
     def _crashed(self, connection: sa.Connection, job: Job, cause: str) -> None:
         crashes = job.crashes + 1

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 SCRIPT = """
 import jax
