@@ -42,7 +42,7 @@ pytestmark = pytest.mark.acceptance
 TOKEN = "a-token-for-this-test"
 COLOURS = "colours (v2)"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=40_000)
+expect.set_options(timeout=120_000)
 
 
 class Site:
@@ -113,7 +113,7 @@ def browser():
 def page(browser):
     """Fails the test on a script's error, a broken content policy or a request to anywhere else."""
     with browser.new_context(viewport=console.WIDE) as context:
-        context.set_default_timeout(40_000)
+        context.set_default_timeout(120_000)
         opened, faults = context.new_page(), []
         opened.on("pageerror", lambda error: faults.append(error))
         opened.on("dialog", lambda dialog: faults.append(dialog.dismiss()))

@@ -23,7 +23,7 @@ def explained(database: Database, found: Sequence[Job], has_own_worker: bool = F
     if not (queues := {job.queue for job in found if job.state in ACTIVE}):
         return found
     living = WorkerRegistry(database).living()
-    active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state)
+    active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state, jobs.c.waiting)
     others = database.rows(active.where(jobs.c.state.in_(ACTIVE), jobs.c.queue.in_(queues)))
     is_starting = has_own_worker and all(worker["host"] != socket.gethostname() for worker in living)
     return [_with_reason(job, living, others, is_starting) if job.state in ACTIVE else job for job in found]
@@ -44,9 +44,11 @@ def _with_reason(
     same = [other for other in active if other.queue == job.queue]
     ids = {other.id for other in same}
     running = [each for worker in serving.values() for each in worker["jobs"] if each in ids]
+    queued = [other for other in same if other.state == "queued" and other.number < job.number]
+    running += [other.id for other in queued if other.waiting]  # these wait for a device, in a worker's hands
     if job.waiting or len(running) < sum(_places(job.queue, worker) for worker in serving.values()):
         return job  # its worker has given a reason, or is about to start it
-    ahead = sum(other.state == "queued" and other.number < job.number for other in same)
+    ahead = sum(not other.waiting for other in queued)
     distinct = list(dict.fromkeys(running))  # a job with several hosts takes a place on each
     named = " or ".join(distinct[:_JOBS_NAMED]) + " or another" * (len(distinct) > _JOBS_NAMED)
     behind = f", behind {ahead} other queued job{'s' * (ahead > 1)}" if ahead else ""

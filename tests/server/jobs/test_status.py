@@ -37,6 +37,8 @@ def test_a_job_names_those_that_it_waits_for(services, queue):
     assert fourth == f"{third}, behind 1 other queued job"
     transitions.update(Attempt(jobs[2], 1), waiting="its device is in use")
     assert queue.get(jobs[2]).waiting == "its device is in use"
+    transitions.update(Attempt(jobs[0], 1), state="succeeded")
+    assert queue.get(jobs[3]).waiting == f"it waits for job {jobs[1]} or {jobs[2]} to end"
 
 
 def test_a_job_says_that_its_worker_is_gone_and_where_it_would_resume(services, queue):

@@ -36,8 +36,11 @@ export async function send(url, read, { headers = {}, json, signal, seconds = TI
     throw new ApiError(body.error ?? `The server answered ${response.status}.`, response.status);
   } catch (error) {
     if (error instanceof ApiError || signal?.aborted) throw error;
-    if (limit.signal.aborted) throw new ApiError(`The request timed out: the server has not answered for ${seconds} seconds.`);
-    throw new ApiError(error instanceof TypeError ? "The server does not answer." : `The answer cannot be read: ${error.message}`);
+    if (limit.signal.aborted)
+      throw new ApiError(`The request timed out: the server has not answered for ${seconds} seconds.`);
+    throw new ApiError(
+      error instanceof TypeError ? "The server does not answer." : `The answer cannot be read: ${error.message}`,
+    );
   } finally {
     clearTimeout(timer);
   }
@@ -50,7 +53,7 @@ export const stream = (url, options) => send(url, (response) => response, option
 
 export async function everything(url) {
   const items = [];
-  for (let after = ""; ; ) {
+  for (let after = ""; ;) {
     const page = await call(`${url}?limit=1000${after}`);
     items.push(...page.items);
     if (page.next === null) return items;
@@ -62,7 +65,7 @@ export async function everything(url) {
 export async function* events(job, after, signal) {
   const response = await stream(path`api/v1/jobs/${job}/events?after=${after}`, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
+  for (let rest = "", read; !(read = await reader.read()).done;) {
     const blocks = (rest + read.value).split("\n\n");
     rest = blocks.pop();
     const stored = blocks.map((block) => /^id: (\d+)\n.*\ndata: (.*)$/.exec(block)).filter(Boolean);

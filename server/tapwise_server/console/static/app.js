@@ -43,10 +43,22 @@ function signIn() {
   return [
     "Sign in",
     token.get() && problem("That token is not known here, or was revoked."),
-    el("div", { class: "card start" },
-      el("form", { class: "row", onsubmit }, el("label", { class: "grow" }, "Token", input), el("button", { class: "primary" }, "Continue")),
-      el("p", { class: "quiet" }, "This server needs a token, which is kept only in this tab. An admin makes one with:"),
-      command("tapwise tokens create NAME --scope admin")),
+    el(
+      "div",
+      { class: "card start" },
+      el(
+        "form",
+        { class: "row", onsubmit },
+        el("label", { class: "grow" }, "Token", input),
+        el("button", { class: "primary" }, "Continue"),
+      ),
+      el(
+        "p",
+        { class: "quiet" },
+        "This server needs a token, which is kept only in this tab. An admin makes one with:",
+      ),
+      command("tapwise tokens create NAME --scope admin"),
+    ),
   ];
 }
 

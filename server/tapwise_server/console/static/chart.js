@@ -24,15 +24,25 @@ function ticks(low, high) {
   return Array.from({ length: Math.max(2, Math.ceil(high / step) - first + 1) }, (_, at) => (first + at) * step);
 }
 
-const nearest = (points, x) => points.reduce((best, point) => (Math.abs(point[0] - x) < Math.abs(best[0] - x) ? point : best));
+const nearest = (points, x) =>
+  points.reduce((best, point) => (Math.abs(point[0] - x) < Math.abs(best[0] - x) ? point : best));
 
 /**
  * `series` is name → [x, value] pairs; with no points there is no chart. The legend gives the last values, or
  * those at `mark`, which is {at, label}. `across` is the range of x, and `place` writes an x for the axis.
  */
-export function chart(title, series, { mark, across, place = SHORT.format, unit = "step ", fromZero, hasValues = true } = {}) {
-  const finite = Object.entries(series).map(([name, points]) => [name, points.filter((point) => Number.isFinite(point[1]))]);
-  const lines = finite.filter(([, points]) => points.length).map(([name, points]) => ({ name, points, drawn: thinned(points) }));
+export function chart(
+  title,
+  series,
+  { mark, across, place = SHORT.format, unit = "step ", fromZero, hasValues = true } = {},
+) {
+  const finite = Object.entries(series).map(([name, points]) => [
+    name,
+    points.filter((point) => Number.isFinite(point[1])),
+  ]);
+  const lines = finite
+    .filter(([, points]) => points.length)
+    .map(([name, points]) => ({ name, points, drawn: thinned(points) }));
   if (!lines.length) return null;
   const [first, last] = across ?? [0, Math.max(1, mark?.at ?? 0, ...lines.map(({ points }) => points.at(-1)[0]))];
   const values = lines.flatMap(({ drawn }) => drawn.map((point) => point[1]));
@@ -48,9 +58,17 @@ export function chart(title, series, { mark, across, place = SHORT.format, unit 
   const probe = (_, strip) => {
     const width = (WIDTH - LEFT - RIGHT) / PROBES;
     const [at] = nearest(lines[0].drawn, first + (strip / (PROBES - 1)) * (last - first));
-    const read = lines.map(({ drawn }, number) => svg("tspan", { class: `series-${number}`, dx: 10 }, figure(nearest(drawn, at)[1])));
+    const read = lines.map(({ drawn }, number) =>
+      svg("tspan", { class: `series-${number}`, dx: 10 }, figure(nearest(drawn, at)[1])),
+    );
     const area = svg("rect", { x: LEFT + strip * width, y: 0, width, height: HEIGHT });
-    return svg("g", { class: "probe" }, area, upright(at), svg("text", { x: LEFT, y: 13 }, unit + (across ? place(at) : at), read));
+    return svg(
+      "g",
+      { class: "probe" },
+      area,
+      upright(at),
+      svg("text", { x: LEFT, y: 13 }, unit + (across ? place(at) : at), read),
+    );
   };
 
   const picture = svg(
@@ -63,15 +81,30 @@ export function chart(title, series, { mark, across, place = SHORT.format, unit 
     ticks(first, last)
       .filter((at) => at >= first && at <= last && Number.isInteger(at))
       .map((at) => svg("text", { x: x(at), y: HEIGHT - 6, "text-anchor": "middle" }, place(at))),
-    mark && svg("g", { class: "mark", "data-key": "mark" }, upright(mark.at),
-      svg("text", { x: x(mark.at), y: 16, "text-anchor": x(mark.at) > WIDTH / 2 ? "end" : "start" }, mark.label)),
+    mark &&
+      svg(
+        "g",
+        { class: "mark", "data-key": "mark" },
+        upright(mark.at),
+        svg("text", { x: x(mark.at), y: 16, "text-anchor": x(mark.at) > WIDTH / 2 ? "end" : "start" }, mark.label),
+      ),
     lines.map((line, number) =>
-      svg("g", { class: `series-${number}`, "data-key": line.name },
-        svg("polyline", { points: line.drawn.map(([at, value]) => `${x(at).toFixed(1)},${y(value).toFixed(1)}`).join(" ") }),
-        dot(told(line) ?? (line.points.length === 1 && line.points[0]))),
+      svg(
+        "g",
+        { class: `series-${number}`, "data-key": line.name },
+        svg("polyline", {
+          points: line.drawn.map(([at, value]) => `${x(at).toFixed(1)},${y(value).toFixed(1)}`).join(" "),
+        }),
+        dot(told(line) ?? (line.points.length === 1 && line.points[0])),
+      ),
     ),
     Array.from({ length: PROBES }, probe),
   );
   const keys = legend.map((text, number) => el("span", { class: `series-${number}` }, text));
-  return el("figure", { class: "card chart", "data-key": title }, el("figcaption", {}, el("b", {}, title), keys), picture);
+  return el(
+    "figure",
+    { class: "card chart", "data-key": title },
+    el("figcaption", {}, el("b", {}, title), keys),
+    picture,
+  );
 }

@@ -15,6 +15,7 @@ export class Curves {
   #step = 0;
   #following = Promise.resolve();
   #isWaiting = false;
+  #drawing = null;
 
   constructor(signal) {
     this.#signal = signal;
@@ -39,7 +40,8 @@ export class Curves {
     this.#isWaiting = false;
     for await (const bunch of events(this.#job.id, this.#lastEvent, this.#signal)) {
       bunch.forEach((event) => this.#add(event));
-      if (bunch.length) this.#draw();
+      // A long job's history comes in many bunches, which are drawn together.
+      if (bunch.length) this.#drawing ??= setTimeout(() => this.#draw(), 100);
     }
   }
 
@@ -56,17 +58,23 @@ export class Curves {
 
   #mark() {
     const { state, result, checkpoint_step: saved } = this.#job;
-    if (result?.step != null) return { at: result.step, label: `${result.version ? "published" : "kept"}: step ${count(result.step)}` };
+    if (result?.step != null)
+      return { at: result.step, label: `${result.version ? "published" : "kept"}: step ${count(result.step)}` };
     return state !== "running" && saved > 0 ? { at: saved, label: `checkpoint: step ${count(saved)}` } : null;
   }
 
   #draw() {
+    this.#drawing = null;
     // A resumed job that still waits for a worker has already lost the steps after its checkpoint.
     const end = this.#job.state === "queued" ? this.#job.checkpoint_step : Infinity;
-    const [losses, validations] = [this.#losses, this.#validations].map((values) => [...values].filter(([step]) => step <= end));
+    const [losses, validations] = [this.#losses, this.#validations].map((values) =>
+      [...values].filter(([step]) => step <= end),
+    );
     const curve = (name) => validations.filter(([, all]) => name in all).map(([step, all]) => [step, all[name]]);
     const names = [...new Set(validations.flatMap(([, all]) => Object.keys(all)))].filter((name) => name !== "loss");
-    const { shares = [], others = [] } = Object.groupBy(names, (name) => (curve(name).every(([, value]) => value >= 0 && value <= 1) ? "shares" : "others"));
+    const { shares = [], others = [] } = Object.groupBy(names, (name) =>
+      curve(name).every(([, value]) => value >= 0 && value <= 1) ? "shares" : "others",
+    );
     const options = { mark: this.#mark() };
     update(
       this.node,

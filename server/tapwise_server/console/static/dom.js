@@ -7,7 +7,8 @@ const nodes = (children) => children.flat(Infinity).filter((child) => child === 
 export function fill(node, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) handlers.set(node, { ...handlers.get(node), [name]: (node[name] = value) });
-    else if (name === "style") node.style.cssText = value; // the content policy forbids the attribute
+    else if (name === "style")
+      node.style.cssText = value; // the content policy forbids the attribute
     else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
   }
   node.replaceChildren(...nodes(children));

@@ -5,7 +5,18 @@ import { el, fill, update } from "./dom.js";
 import { capital } from "./format.js";
 
 const SETTLE_MS = 600;
-const TONES = { succeeded: "good", verified: "good", checked: "good", ready: "good", default: "good", failed: "bad", "worker gone": "bad", running: "busy", loading: "warn", candidate: "warn" };
+const TONES = {
+  succeeded: "good",
+  verified: "good",
+  checked: "good",
+  ready: "good",
+  default: "good",
+  failed: "bad",
+  "worker gone": "bad",
+  running: "busy",
+  loading: "warn",
+  candidate: "warn",
+};
 
 export const link = (href, ...text) => el("a", { href }, ...text);
 export const code = (text) => el("code", {}, text);
@@ -13,7 +24,8 @@ export const quiet = (...text) => el("span", { class: "quiet" }, ...text);
 export const badge = (state) => el("span", { class: `badge ${TONES[state] ?? ""}` }, state);
 export const tag = (text) => el("span", { class: "badge" }, text);
 export const jobLink = (id) => link(path`#/jobs/${id}`, code(id));
-export const versionLink = (name, version, text = `${name}@${version}`) => link(path`#/models/${name}/${version}`, text);
+export const versionLink = (name, version, text = `${name}@${version}`) =>
+  link(path`#/models/${name}/${version}`, text);
 
 /** A message of the server's, which puts commands between backticks. */
 export const prose = (text) => text && text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? code(part) : part));
@@ -24,23 +36,39 @@ export const empty = (...text) => el("p", { class: "card quiet" }, ...text);
 
 export const section = (title, ...content) => el("section", { "data-key": title }, el("h2", {}, title), content);
 export const meter = (share, color) =>
-  el("span", { class: "meter" }, el("span", { style: `width: ${share * 100}%; ${color ? `background: ${color}` : ""}` }));
+  el(
+    "span",
+    { class: "meter" },
+    el("span", { style: `width: ${share * 100}%; ${color ? `background: ${color}` : ""}` }),
+  );
 export const swatch = (color) => el("span", { class: "swatch", style: `background: ${color}` });
 
 /** In a narrow window each row becomes a block, whose cells carry their column's name. `.key` names a row. */
 export function table(header, rows, ...ifEmpty) {
   if (!rows.length) return ifEmpty.length > 0 && empty(...ifEmpty);
   const cell = (content, at) => el("td", { "data-label": header[at] }, el("div", {}, content));
-  const head = el("thead", {}, el("tr", {}, header.map((text) => el("th", { scope: "col" }, text))));
+  const head = el(
+    "thead",
+    {},
+    el(
+      "tr",
+      {},
+      header.map((text) => el("th", { scope: "col" }, text)),
+    ),
+  );
   const body = rows.map((cells) => el("tr", { "data-key": cells.key }, cells.map(cell)));
-  return el("div", { class: "card" }, el("table", { class: header.length > 3 && "wide" }, head, el("tbody", {}, body)));
+  return el("div", { class: "card" }, el("table", { class: header.length > 2 && "wide" }, head, el("tbody", {}, body)));
 }
 
 export const keyed = (key, cells) => Object.assign(cells, { key });
 
 export function facts(named) {
   const known = Object.entries(named).filter(([, value]) => value === 0 || value);
-  return el("dl", {}, known.map(([name, value]) => el("div", { "data-key": name }, el("dt", {}, name), el("dd", {}, value))));
+  return el(
+    "dl",
+    {},
+    known.map(([name, value]) => el("div", { "data-key": name }, el("dt", {}, name), el("dd", {}, value))),
+  );
 }
 
 export function command(text) {
@@ -99,7 +127,10 @@ export async function live(signal, load, draw, seconds = 2) {
     fill(outcome, {});
     redraw();
     const settled = new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
-    const said = await work().then((text) => text && el("p", { class: "callout good" }, text), (error) => problem(error.message));
+    const said = await work().then(
+      (text) => text && el("p", { class: "callout good" }, text),
+      (error) => problem(error.message),
+    );
     await refresh().catch((error) => notify(error.message));
     fill(outcome, {}, said);
     setTimeout(() => said?.matches(".good") && said.remove(), 8000);
@@ -109,12 +140,25 @@ export async function live(signal, load, draw, seconds = 2) {
   }
 
   const button = (text, work, attributes) =>
-    el("button", { type: "button", "data-key": text, "aria-disabled": isBusy && "true", onclick: ({ detail }) => detail > 1 || act(work), ...attributes }, text);
+    el(
+      "button",
+      {
+        type: "button",
+        "data-key": text,
+        "aria-disabled": isBusy && "true",
+        onclick: ({ detail }) => detail > 1 || act(work),
+        ...attributes,
+      },
+      text,
+    );
   const part = { node: el("div", {}, node, outcome), data: null, act, button, redraw, refresh };
 
   async function again() {
     if (signal.aborted) return;
-    const failure = await refresh().then(() => "", (error) => error.message);
+    const failure = await refresh().then(
+      () => "",
+      (error) => error.message,
+    );
     if (!signal.aborted) notify(failure);
     setTimeout(again, seconds * 1000);
   }

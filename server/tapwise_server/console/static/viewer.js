@@ -18,7 +18,8 @@ export async function readPreview(blob) {
   const preview = JSON.parse(await blob.slice(0, at).text());
   for (const { name, size, shape } of preview.parts) {
     const part = blob.slice(at, (at += size));
-    const inflated = shape && (await new Response(part.stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer());
+    const inflated =
+      shape && (await new Response(part.stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer());
     preview[name] = shape ? { shape, values: new Uint8Array(inflated) } : part;
   }
   return preview;
@@ -29,7 +30,13 @@ function planeOf({ shape, values }, axis, depth) {
   const steps = shape.map((_, at) => shape.slice(at + 1).reduce((product, side) => product * side, 1));
   const [down, along] = [0, 1, 2].filter((other) => other !== axis);
   const start = Math.floor(depth * shape[axis]) * steps[axis];
-  return { values, channels: shape[3], rows: shape[down], columns: shape[along], at: (row, column) => start + row * steps[down] + column * steps[along] };
+  return {
+    values,
+    channels: shape[3],
+    rows: shape[down],
+    columns: shape[along],
+    at: (row, column) => start + row * steps[down] + column * steps[along],
+  };
 }
 
 /** With a `palette` of RGBA by code, the plane holds codes. Otherwise it is grey or RGB. */
@@ -39,7 +46,9 @@ function bitmap(plane, palette) {
   for (let row = 0, to = 0; row < plane.rows; row++) {
     for (let column = 0; column < plane.columns; column++) {
       const from = plane.at(row, column);
-      pixels[to++] = palette ? palette[values[from]] : packed(values[from], values[from + band], values[from + 2 * band]);
+      pixels[to++] = palette
+        ? palette[values[from]]
+        : packed(values[from], values[from + band], values[from + 2 * band]);
     }
   }
   const canvas = new OffscreenCanvas(plane.columns, plane.rows);
@@ -58,7 +67,7 @@ function slider(name, attributes, describe, changed) {
   return el("label", { class: "slider" }, name, text, el("input", { type: "range", ...attributes, oninput }));
 }
 
-class Viewer {
+export class Viewer {
   axis = 0;
   depth = 0;
   leastScore = 0;
@@ -67,16 +76,32 @@ class Viewer {
     this.preview = preview;
     this.hidden = new Set(preview.clear);
     this.opacity = preview.span ? 0.85 : 0.55;
-    this.canvas = el("canvas", { role: "img", "aria-label": preview.result ? "The input" : "The result", onpointermove: (event) => this.#point(event) });
+    this.canvas = el("canvas", {
+      role: "img",
+      "aria-label": preview.result ? "The input" : "The result",
+      onpointermove: (event) => this.#point(event),
+    });
     this.beside = preview.result && el("canvas", { role: "img", "aria-label": "The result" });
     this.readout = el("p", { class: "quiet readout" });
     const controls = [
       preview.sides.length === 3 && this.#slices(),
-      preview.codes && slider("Opacity", { min: 0, max: 1, step: 0.01, value: this.opacity }, (value) => `${Math.round(value * 100)}%`, (opacity) => this.set({ opacity })),
+      preview.codes &&
+        slider(
+          "Opacity",
+          { min: 0, max: 1, step: 0.01, value: this.opacity },
+          (value) => `${Math.round(value * 100)}%`,
+          (opacity) => this.set({ opacity }),
+        ),
       preview.span ? this.#scale() : preview.codes && this.#classes(),
       preview.boxes && this.#boxes(),
-      preview.labels && el("ul", { class: "legend" }, preview.labels.map(({ label, score }) => entry(null, label, score))),
-      !(preview.codes || preview.boxes || preview.labels || preview.result) && quiet("The result is a tensor, which has no picture. Save it to look at it."),
+      preview.labels &&
+        el(
+          "ul",
+          { class: "legend" },
+          preview.labels.map(({ label, score }) => entry(null, label, score)),
+        ),
+      !(preview.codes || preview.boxes || preview.labels || preview.result) &&
+        quiet("The result is a tensor, which has no picture. Save it to look at it."),
     ].filter(Boolean);
     const stage = el("div", { class: "stage" }, this.canvas, this.beside);
     this.node = el("div", { class: "viewer" }, stage, controls.length > 0 && el("aside", {}, controls, this.readout));
@@ -94,8 +119,14 @@ class Viewer {
       pen.drawImage(bitmap(planeOf(codes, this.axis, this.depth), palette), 0, 0, pen.canvas.width, pen.canvas.height);
       pen.globalAlpha = 1;
     }
-    boxes?.toReversed().filter(({ score }) => score >= this.leastScore).forEach((box) => this.#drawBox(pen, box));
-    if (isScan) [...SIDES[this.axis]].forEach((side, at) => caption(pen, side, at * pen.canvas.width, pen.canvas.height / 2, [0, 0, 0]));
+    boxes
+      ?.toReversed()
+      .filter(({ score }) => score >= this.leastScore)
+      .forEach((box) => this.#drawBox(pen, box));
+    if (isScan)
+      [...SIDES[this.axis]].forEach((side, at) =>
+        caption(pen, side, at * pen.canvas.width, pen.canvas.height / 2, [0, 0, 0]),
+      );
   }
 
   /** Sizes a canvas to the plane's true proportions, and draws the array on it. */
@@ -121,8 +152,17 @@ class Viewer {
     if (!codes) return;
     const plane = planeOf(codes, this.axis, this.depth);
     const place = (offset, length, count) => Math.min(count - 1, Math.max(0, Math.floor((offset / length) * count)));
-    const code = plane.values[plane.at(place(offsetY, this.canvas.clientHeight, plane.rows), place(offsetX, this.canvas.clientWidth, plane.columns))];
-    const found = span && code < 255 ? `about ${figure(span[0] + ((span[1] - span[0]) * code) / 254)}` : classes.find((each) => each.code === code)?.name;
+    const code =
+      plane.values[
+        plane.at(
+          place(offsetY, this.canvas.clientHeight, plane.rows),
+          place(offsetX, this.canvas.clientWidth, plane.columns),
+        )
+      ];
+    const found =
+      span && code < 255
+        ? `about ${figure(span[0] + ((span[1] - span[0]) * code) / 254)}`
+        : classes.find((each) => each.code === code)?.name;
     fill(this.readout, {}, `Under the pointer: ${found ?? "left out by the crop"}`);
   }
 
@@ -134,17 +174,39 @@ class Viewer {
       const [count, start] = [input.shape[axis], this.#fullest(axis)];
       Object.assign(this, { axis, depth: (start + 0.5) / count });
       const describe = (slice) => `${slice + 1} of ${count}`;
-      fill(place, {}, slider("Slice", { min: 0, max: count - 1, value: start }, describe, (slice) => this.set({ depth: (slice + 0.5) / count })));
+      fill(
+        place,
+        {},
+        slider("Slice", { min: 0, max: count - 1, value: start }, describe, (slice) =>
+          this.set({ depth: (slice + 0.5) / count }),
+        ),
+      );
     };
     const onchange = ({ target }) => (choose(target.selectedIndex), this.set({}));
     choose(0);
-    return [el("label", {}, "Plane", el("select", { onchange }, PLANES.map((name, axis) => el("option", {}, isScan ? name : `Across axis ${axis}`)))), place];
+    return [
+      el(
+        "label",
+        {},
+        "Plane",
+        el(
+          "select",
+          { onchange },
+          PLANES.map((name, axis) => el("option", {}, isScan ? name : `Across axis ${axis}`)),
+        ),
+      ),
+      place,
+    ];
   }
 
   #fullest(axis) {
     const { input, codes, span } = this.preview;
-    const [counts, step] = [new Uint32Array(input.shape[axis]), input.shape.slice(axis + 1, 3).reduce((product, side) => product * side, 1)];
-    if (codes && !span) codes.values.forEach((code, at) => code && code < 255 && counts[Math.floor(at / step) % counts.length]++);
+    const [counts, step] = [
+      new Uint32Array(input.shape[axis]),
+      input.shape.slice(axis + 1, 3).reduce((product, side) => product * side, 1),
+    ];
+    if (codes && !span)
+      codes.values.forEach((code, at) => code && code < 255 && counts[Math.floor(at / step) % counts.length]++);
     const most = Math.max(...counts);
     return most ? counts.indexOf(most) : counts.length >> 1;
   }
@@ -153,7 +215,12 @@ class Viewer {
     const { classes, colors } = this.preview;
     const row = ({ code, name, share }) => {
       const onchange = ({ target }) => (this.hidden[target.checked ? "delete" : "add"](code), this.set({}));
-      return entry(colors[code], name, share, el("input", { type: "checkbox", checked: !this.hidden.has(code), onchange, "aria-label": `Show ${name}` }));
+      return entry(
+        colors[code],
+        name,
+        share,
+        el("input", { type: "checkbox", checked: !this.hidden.has(code), onchange, "aria-label": `Show ${name}` }),
+      );
     };
     return el("ul", { class: "legend", "aria-label": "Legend" }, classes.map(row));
   }
@@ -161,9 +228,16 @@ class Viewer {
   #scale() {
     const { colors, span } = this.preview;
     const stops = [0, 64, 127, 190, 254].map((code) => rgb(colors[code]));
-    return el("div", { role: "group", "aria-label": "Legend" },
+    return el(
+      "div",
+      { role: "group", "aria-label": "Legend" },
       el("div", { class: "meter thick", style: `background: linear-gradient(to right, ${stops})` }),
-      el("div", { class: "ends quiet" }, [span[0], (span[0] + span[1]) / 2, span[1]].map((value) => el("span", {}, figure(value)))));
+      el(
+        "div",
+        { class: "ends quiet" },
+        [span[0], (span[0] + span[1]) / 2, span[1]].map((value) => el("span", {}, figure(value))),
+      ),
+    );
   }
 
   #boxes() {
@@ -171,15 +245,18 @@ class Viewer {
     if (!boxes.length) return quiet("The model found nothing with a score above its threshold.");
     const list = el("ul", { class: "legend", "aria-label": "Legend" });
     const kept = (least) => boxes.filter(({ score }) => score >= least);
-    const show = (least) => fill(list, {}, kept(least).map(({ color, label, score }) => entry(color, label, score)));
+    const show = (least) =>
+      fill(
+        list,
+        {},
+        kept(least).map(({ color, label, score }) => entry(color, label, score)),
+      );
     const lowest = Math.floor(boxes.at(-1).score * 100) / 100;
     const describe = (least) => `${Math.round(least * 100)}%, ${plural(kept(least).length, "object")}`;
     const changed = (leastScore) => (show(leastScore), this.set({ leastScore }));
     return [slider("Least score", { min: lowest, max: 1, step: 0.01, value: lowest }, describe, changed), show(0)];
   }
 }
-
-export const viewer = (preview) => new Viewer(preview);
 
 const textSize = ({ canvas }) => Math.max(canvas.width, canvas.height) / 45;
 
@@ -197,5 +274,10 @@ function caption(pen, text, x, y, color) {
 
 function entry(color, name, share, toggle) {
   const line = [toggle, color && swatch(rgb(color)), el("span", { class: "grow" }, name), quiet(percent(share))];
-  return el("li", { class: "measured" }, el(toggle ? "label" : "div", {}, line), share != null && meter(share, color && rgb(color)));
+  return el(
+    "li",
+    { class: "measured" },
+    el(toggle ? "label" : "div", {}, line),
+    share != null && meter(share, color && rgb(color)),
+  );
 }
