@@ -64,6 +64,10 @@ class ModelCache:
         load = self.loading(version)
         return load is not None and not load.done()
 
+    def is_bridging(self, version: Version) -> bool:
+        """Whether it answers from its bridge while it loads, for names that no earlier version answers."""
+        return str(version) in self._warming
+
     def standing_in(self, model: str, alias: str | None) -> int | None:
         """The version that last answered for a name, and goes on while the name's new version loads."""
         names = [(model, None)] if alias is None else [(f"{model}@{alias}", None), (model, alias)]
