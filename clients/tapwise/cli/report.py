@@ -9,6 +9,7 @@ from tapwise.cli.tables import print_json
 from tapwise_export.bundle import Bundle
 from tapwise_export.compiler import strategies
 from tapwise_export.format.storage import Arrays
+from tapwise_export.media.processing import Input
 from tapwise_export.reference.comparison import describe
 from tapwise_lowering.ir.expressions import render
 
@@ -45,8 +46,7 @@ def _lines(bundle: Bundle) -> Iterator[str]:
         yield from (f"{label:<8} {spec.name}: {spec.describe()}" for spec in specs)
     yield from (f"Guard    {render(guard)}" for guard in bundle.graph.guards)
     if spec := bundle.processing_spec:
-        size = "" if spec.input.fit in ("pad", "none") else f" to {list(spec.size)}"
-        yield f"Files    {spec.input.fit}{size}; {spec.output.kind} as {', '.join(spec.formats)}"
+        yield f"Files    {_fit(spec.input)}; {spec.output.kind} as {', '.join(spec.formats)}"
     if names := (spec and spec.output.classes) or manifest.classes:
         more = f" and {len(names) - _CLASSES_SHOWN} more" * (len(names) > _CLASSES_SHOWN)
         yield f"Classes  {', '.join(names[:_CLASSES_SHOWN])}{more}"
@@ -63,6 +63,18 @@ def _lines(bundle: Bundle) -> Iterator[str]:
     for direction, reason in {file.direction: file.concrete_because for file in manifest.stablehlo}.items():
         if reason:
             yield f"The {direction} StableHLO files take the sample's shapes only: {reason}"
+
+
+def _fit(options: Input) -> str:
+    if options.fit in ("pad", "none"):
+        return options.fit
+    size = list(options.size or ())
+    if options.fit == "resize" and options.keep_aspect:
+        return f"resize in proportion towards {size}, to multiples of {options.keep_aspect}"
+    if options.shorter_side:
+        limit = f", or a longer side of {options.longer_side}" * bool(options.longer_side)
+        return f"resize in proportion to a shorter side of {options.shorter_side}{limit}"
+    return f"{options.fit} to {size}"
 
 
 def _tap_lines(tap: Mapping[str, Any]) -> Iterator[str]:

@@ -154,9 +154,9 @@ def test_the_weights_load_into_pytorch_with_that_many_classes(name, export_once,
     assert_is(build(2), replaced(bundle, tmp_path / "again", ["a", "b"])[0], noise(*shape))
 
 
-def onnx_bundle(folder, text, opset=18, **shapes):
-    weights = {name: noise(*shape) for name, shape in shapes.items()}
-    return tapwise.export(saved(parsed(text, opset, **weights), folder), None, folder / "bundle", quick=True)
+def onnx_bundle(folder, text, processing=None, **shapes):
+    path = saved(parsed(text, **{name: noise(*shape) for name, shape in shapes.items()}), folder)
+    return tapwise.export(path, None, folder / "bundle", quick=True, processing=processing)
 
 
 FILES = {
@@ -220,3 +220,24 @@ def test_a_graph_that_cannot_take_new_classes_is_refused_from_its_outline(body, 
     bundle = onnx_bundle(tmp_path, f"(float[2, 4] x) => (float[2, 4] y) {body}", **shapes)
     with pytest.raises(tapwise.InputError, match=f"{cause}.*`tapwise export --classes"):
         head.outline(Subject.of(bundle), bundle.sample_sizes, NAMES)
+
+
+def test_the_kind_of_output_follows_the_count_of_channels(tmp_path):
+    text = "(float[1, 3, 4, 4] x) => (float[1, 1, 4, 4] y) { y = Conv(x, w) }"
+    bundle = onnx_bundle(tmp_path, text, processing={"output": {"kind": "mask"}}, w=(1, 3, 1, 1))
+    several = head.outline(Subject.of(bundle), {}, NAMES)
+    assert several.processing_spec.output.kind == "classes"
+    assert head.outline(several, {}, ["tumour"]).processing_spec.output.kind == "mask"
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("y = Conv<group = 2>(x, w)", (2, 1, 1, 1)),
+        ("h = Conv(x, w) y = DepthToSpace<blocksize = 2>(h)", (8, 2, 1, 1)),
+    ],
+)
+def test_a_grouped_or_shuffled_last_layer_is_refused(body, shape, tmp_path):
+    bundle = onnx_bundle(tmp_path, f"(float[1, 2, 4, 4] x) => (float[1, 2, h, w] y) {{ {body} }}", w=shape)
+    with pytest.raises(tapwise.InputError, match="`tapwise export --classes"):
+        head.outline(Subject.of(bundle), {}, NAMES)

@@ -157,7 +157,7 @@ def with_weights(
     covered = {id(state[own[name]]) for name in given if name in own}  # safetensors saves a tied tensor once
     shapes = {name: tuple(state[full].shape) for name, full in own.items()}
     missing = [n for n in own if id(state[own[n]]) not in covered and not n.endswith("num_batches_tracked")]
-    fresh, old_head = [], []
+    fresh, old_head = list[str](), list[str]()
     if classes is not None:
         fresh, old_head = new_head.in_checkpoint(
             shapes, {name: tuple(tensor.shape) for name, tensor in given.items()}, missing, classes

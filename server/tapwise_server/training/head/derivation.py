@@ -76,7 +76,7 @@ def _derive(subject: Subject, sizes: Mapping[str, int], classes: Sequence[str]) 
     weights = manifest.weights | {
         name: _new_weight(manifest.weights[name], how, len(names)) for name, how in head.weights.items()
     }
-    change = Change(manifest.weights, weights, head.count, len(names))
+    change = Change(manifest.weights, weights, head.classes, len(names))
     shapes = {x.name: shape_at(x, sizes) for x in graph.inputs}
     resized = resizing.resize(graph, shapes, change)
     _check_output(graph, resized.graph, output, change)
@@ -84,7 +84,7 @@ def _derive(subject: Subject, sizes: Mapping[str, int], classes: Sequence[str]) 
         is_same = manifest.train_graph == GRAPH
         train_graph = resized.graph if is_same else resizing.resize(train_graph, shapes, change).graph
     if spec is not None:
-        processing = dataclasses.replace(spec.processing, output=_with_classes(spec, names, head.count))
+        processing = dataclasses.replace(spec.processing, output=_with_classes(spec, names, head.classes))
         spec = ProcessingSpec.of(processing, resized.graph, sizes)
     manifest = dataclasses.replace(
         manifest,

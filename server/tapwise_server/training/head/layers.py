@@ -71,8 +71,8 @@ class Fresh:
 
 
 class Head(NamedTuple):
-    count: int
-    """Of the classes that the model has now."""
+    classes: int
+    """How many the model has now."""
     weights: dict[str, Fresh]
 
 
@@ -170,8 +170,9 @@ class _Model:
             takes_classes = self._nodes[layer.node] in after and layer.inputs == count
             # PyTorch counts a transposed convolution's fan_in from the weight's axis 1 too.
             fan_axis = layer.output_axis if len(self._weights[layer.weight].shape) == 2 else 0
-            axes = (0, 1) if takes_classes else (layer.output_axis,)
-            fresh[layer.weight] = Fresh(axes, layer.weight, fan_axis)
+            fresh[layer.weight] = Fresh(
+                (0, 1) if takes_classes else (layer.output_axis,), layer.weight, fan_axis
+            )
             sums = [node for node in self._after([layer]) if node.op in _SUMS]
             for name in (layer.bias, *(self._stored(x)[0] for node in sums for x in node.args)):
                 if name and self._is_learnable(name) and (axes := self._class_axis(name, count)):
