@@ -1,5 +1,7 @@
 """A small segmentation model. Its logits are half the picture's size, as many such models' are."""
 
+from collections import OrderedDict
+
 from torch import nn
 
 
@@ -8,6 +10,11 @@ def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-def build() -> nn.Module:
-    upsample = nn.Upsample(scale_factor=2, mode="bicubic")
-    return nn.Sequential(block(3, 16, 2), block(16, 32, 2), upsample, block(32, 16), nn.Conv2d(16, 3, 1))
+def build(num_classes: int = 21) -> nn.Module:
+    return nn.Sequential(
+        OrderedDict(
+            encoder=nn.Sequential(block(3, 16, 2), block(16, 32, 2)),
+            decoder=nn.Sequential(nn.Upsample(scale_factor=2, mode="bicubic"), block(32, 16)),
+            classifier=nn.Conv2d(16, num_classes, 1),
+        )
+    )

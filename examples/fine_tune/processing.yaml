@@ -1,2 +1,2 @@
 input: { fit: resize, mean: 0.5, std: 0.25 }
-output: { kind: classes, classes: [ground, disc, box] }
+output: { kind: classes }
