@@ -314,8 +314,18 @@ def test_two_versions_are_compared_and_one_is_promoted(page, site, tmp_path):
     press(page, "Promote version 1")
     expect(page.get_by_role("button", name="Promote version 2")).to_be_visible()
     assert site.api.ok("GET", "models/roads")["latest"] == 1
-    page.goto(f"{site.url}/#/jobs/{second['job']}")
-    expect(page.get_by_role("row", name=re.compile("^Mean IoU"))).to_be_visible()
+
+
+def test_an_evaluation_names_what_a_classifier_got_wrong(page, site, tmp_path):
+    for name, widths in ((MARKUP, (80, 8, 8)), ("green", (8, 80, 8)), (LONG, (8, 80, 8))):
+        (tmp_path / name).mkdir()
+        stripes(widths)[0].save(tmp_path / name / "a.png")
+    page.goto(f"{site.url}/#/jobs/{site.client.evaluate('stats', site.client.upload_dataset(tmp_path)).id}")
+    expect(page.get_by_role("row", name="Accuracy 0.6667")).to_be_visible()
+    expect(
+        page.get_by_role("row", name=re.compile("^green 1 0.6667 . precision 0.5 . recall 1"))
+    ).to_be_visible()
+    expect(page.locator("[data-key='The worst files'] td").first).to_contain_text(f"{LONG}, taken for green")
     look_at(page, "evaluate")
 
 
