@@ -49,11 +49,8 @@ class WorkerRegistry:
     def cards(self) -> list[tuple[str, dict[str, Any]]]:
         """Each living worker's host with each of its cards, as `leases.Usage` at its last beat."""
         query = sa.select(workers.c.host, workers.c.cards).where(workers.c.expires_at > self._database.now)
-        return [
-            (host, card)
-            for host, own in self._database.rows(query.order_by(workers.c.id))
-            for card in own or ()
-        ]
+        rows = self._database.rows(query.order_by(workers.c.id))
+        return [(row.host, card) for row in rows for card in row.cards or ()]
 
     def queues(self) -> set[str]:
         query = sa.select(workers.c.queues).where(workers.c.expires_at > self._database.now)

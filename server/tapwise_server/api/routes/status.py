@@ -25,7 +25,7 @@ class Name:
     version: Annotated[int, Field(description="The version that the name means.")]
     state: Annotated[Literal["ready", "loading", "failed", "unloaded"], Field(description="Of that version.")]
     reason: str | None
-    answering: Annotated[int | None, Field(description="An earlier version answers until that one is ready.")]
+    answering: Annotated[int | None, Field(description="Until that one is ready, an earlier one may answer.")]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def _name(models: ModelCache, alias: str | None, version: Version) -> Name:
         return Name(alias, version.version, "ready", None, version.version)
     load, before = models.loading(version), models.standing_in(version.model, alias)
     if load and not load.done():
-        return Name(alias, version.version, "loading", load.why, before)
+        bridge = version.version if models.is_bridging(version) else None
+        return Name(alias, version.version, "loading", load.why, before or bridge)
     if load and (error := load.exception()):
         return Name(alias, version.version, "failed", str(error), before)
     reason = "it was unloaded on request" if version.model in models.withdrawn else None

@@ -116,9 +116,10 @@ export function stateOf({ version, state, reason, answering }) {
     failed: "could not be loaded",
     unloaded: reason ? "is not loaded" : "loads at its first request",
   }[state];
-  const text = answering
-    ? `Version ${answering} answers now. Version ${version} ${doing}.`
-    : `Version ${version} ${doing}.`;
+  const text =
+    answering === version
+      ? `Version ${version} answers from ONNX Runtime while it is compiled.`
+      : `${answering ? `Version ${answering} answers now. ` : ""}Version ${version} ${doing}.`;
   return [badge(state), text, reason && el("div", { class: "quiet" }, sentence(reason))];
 }
 
