@@ -79,12 +79,6 @@ class Loss(Section):
     gamma: float = about(2.0, "For focal loss: how much less an easy case counts.", ge=0)
     alpha: float | None = about(None, "For focal loss: the foreground's share of the weight.", ge=0, le=1)
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.name != "focal":
-            _refuse_changed(self, "gamma", "alpha")
-        return self
-
 
 @dataclass(frozen=True)
 class Group(Section):

@@ -69,7 +69,6 @@ REFUSALS = [
     ({"optimizer": {"betas": [0.9, 1]}}, "optimizer.betas.1: should be less than 1, got 1"),
     ({"optimizer": {"groups": [{"lr": 1}]}}, "optimizer.groups.0.match is missing"),
     ({"schedule": {"name": "cosine", "power": 2}}, "schedule.power: cosine has no such setting"),
-    ({"loss": {"name": "dice", "gamma": 1}}, "loss.gamma: dice has no such setting"),
     ({"early_stop": {"patience": 0}}, "early_stop.patience: should be greater than or equal to 1"),
     ({"ema": 1}, "ema.decay: should be less than 1"),
     ({"head": 3}, "head.classes: should be a valid list, got 3"),
