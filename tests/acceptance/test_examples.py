@@ -14,8 +14,8 @@ import yaml
 from PIL import Image
 
 import tapwise
-from tests.acceptance.test_manual import assert_shows
 from tests.support.cluster import Cluster
+from tests.support.manual import assert_shows
 from tests.support.services import need_compiler
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -20,12 +20,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.cluster import Cluster
+from tests.support.manual import assert_shows
 from tests.support.services import need_compiler
 
 pytestmark = pytest.mark.acceptance
 ROOT = Path(__file__).parents[2]
 ADDRESS = "127.0.0.1:8000"
-DECIMAL = r"\d+\.\d+(?:e[-+]\d+)?"
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +42,6 @@ def serve(tmp_path_factory):
             return started[command]
 
         yield address_and_log
-
-
-def assert_shows(printed, shown):
-    remaining = (" ".join(line.split()) for line in printed.splitlines())
-    for line in shown.splitlines():
-        if (line := " ".join(line.split())) not in ("", "..."):
-            pieces = (DECIMAL.join(map(re.escape, re.split(DECIMAL, piece))) for piece in line.split("..."))
-            pattern = re.compile(".*".join(pieces))
-            assert any(map(pattern.fullmatch, remaining)), f"{line!r} is not in its place in:\n{printed}"
 
 
 def follow(page, folder, serve):
