@@ -5,12 +5,12 @@ ARG EXTRAS=""
 ENV PATH=/opt/tapwise/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
 COPY pyproject.toml constraints.txt ./
-# Every dependency but PyTorch, which only export needs, and which is several gigabytes.
+# Every dependency and the DICOM readers, but not PyTorch, which only export needs and is several gigabytes.
 RUN python -m venv /opt/tapwise && python -c "import sys, tomllib; \
 project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = [r for name in sys.argv[1].split(',') if name for r in project['optional-dependencies'][name]]; \
 print(*(r for r in project['dependencies'] + extras if not r.startswith('torch')), sep='\n')" \
-"$EXTRAS" > requirements.txt && pip install --constraint constraints.txt --requirement requirements.txt
+"medical,$EXTRAS" > requirements.txt && pip install --constraint constraints.txt --requirement requirements.txt
 COPY . .
 RUN pip install --no-deps .
 
