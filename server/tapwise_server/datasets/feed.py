@@ -23,6 +23,6 @@ class Feed(Protocol):
         """A row before any crop: the inputs first, then what the losses read."""
 
     def check(self, path: Path, scratch: Path, rows: Sequence[int], tell: Progress) -> None:
-        """Reads those rows' labels, and refuses one that the model has no class for."""
+        """Reads those rows' labels, and refuses one that does not fit its input or the model's classes."""
 
     def opened(self, path: Path, scratch: Path) -> AbstractContextManager[Reader]: ...

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tapwise_export.errors import naming
 from tapwise_export.format.storage import Arrays
 from tapwise_export.media import fitting, intensity
+from tapwise_export.media.codecs.decoding import decode
 from tapwise_export.media.picture import Picture
 from tapwise_export.media.preprocess import preprocess
 from tapwise_export.media.resampling import tables
@@ -61,16 +62,15 @@ class FileFeed:
         return (*sides, channels) if self.data.spec.input.channels_last else (channels, *sides)
 
     def check(self, path: Path, scratch: Path, rows: Sequence[int], tell: Progress) -> None:
-        if self.data.task != "masks" or (classes := self.data.classes) is None:
+        if self.data.task == "classes":
             return
-        palettes = Palettes()
+        data, spec, palettes = self.data, self.data.spec, Palettes()
         with sources.opened(path) as source:
 
-            def colors_of(example: Example) -> tuple[str, dict[int, int]]:
-                with naming(example.label):
-                    return example.label, classes.checked(
-                        self.data.label_file(source, example, self.max_pixels)
-                    )
+            def colors_of(example: Example) -> tuple[str, Mapping[int, int]]:
+                files = data.inputs(source, example)[spec.x.name]
+                picture = decode(files, example.name, spec.input, spec.channels, self.max_pixels)
+                return example.label, data.label(source, example, picture, self.max_pixels).colors
 
             for done, (name, colors) in enumerate(prefetched(colors_of, (self.examples[n] for n in rows)), 1):
                 palettes.add(name, colors)

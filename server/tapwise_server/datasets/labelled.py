@@ -36,6 +36,8 @@ class Label(NamedTuple):
     valid: NDArray[np.bool_]
     target: Picture | None = None
     """The image as it was decoded, if the label is one."""
+    colors: Mapping[int, int] = {}
+    """By index, if the ids are the indices of a palette."""
 
     @property
     def white(self) -> float:
@@ -79,22 +81,19 @@ class Labelled:
         """`picture` is the example's decoded input, whose size and place the label must have."""
         if self.task == "classes":
             return Label(np.array(self.class_ids[example.label], np.int32), np.ones((), bool))
+        data = source.whole(example.label)
         with naming(example.label):
             if self.task == "images":
-                data = source.whole(example.label)
                 target = decode(data, example.label, self.target_options, self.planes, max_pixels)
                 self._check_matches(target.sides, target.nifti, picture, example)
                 return Label(target.values, np.broadcast_to(True, target.sides), target)
-            file = self.label_file(source, example, max_pixels)
+            file = label_files.read(data, len(self.zoom), self.spec.input.orientation, max_pixels)
             self._check_matches(file.values.shape[:-1], file.nifti, picture, example)
             if self.classes is None:
                 return self._depth(file)
             ids = self.classes.of_mask(file)
-            return Label(np.maximum(ids, 0), ids != IGNORE)
-
-    def label_file(self, source: Source, example: Example, max_pixels: int) -> LabelFile:
-        data = source.whole(example.label)
-        return label_files.read(data, len(self.zoom), self.spec.input.orientation, max_pixels)
+            colors = {} if file.palette is None else self.classes.checked(file)
+            return Label(np.maximum(ids, 0), ids != IGNORE, colors=colors)
 
     def _depth(self, file: LabelFile) -> Label:
         if file.values.shape[-1] != 1 or file.palette is not None:

@@ -132,10 +132,10 @@ def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Lay
     (name, own), *more = (_given_inputs(selection.input, wanted) or {next(iter(wanted.inputs)): []}).items()
     if more or len(own) > 1 or len(wanted.inputs) > 1:
         raise InputError("input: where the labels are classes of whole pictures, each picture is one file")
-    names = contents.files
-    if own:
-        everything = [file for files in splits.by_folders(names).values() for file in files]
-        names = sorted(roles.selected("input", own[0], everything).names)
+    everything = [file for files in splits.by_folders(contents.files).values() for file in files]
+    masks = set() if own else roles.mask_folders(everything, contents.sampled)
+    pictures = roles.selected("input", own[0], everything).names if own else {*contents.files} - masks
+    names = sorted(pictures)
     by_split = splits.by_folders(names, may_be_classes=True)
     classes, origin = class_labels.find(by_split, contents.texts, selection.label)
     parts = {
@@ -146,7 +146,8 @@ def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Lay
         for split, files in by_split.items()
     }
     layout = _checked(parts, contents, selection, None)
-    return replace(layout, notes=[f"The classes come from {origin}.", *layout.notes])
+    left_out = [f"Left out: {len(masks):,} masks, such as {min(masks)}."] if masks else []
+    return replace(layout, notes=[f"The classes come from {origin}.", *left_out, *layout.notes])
 
 
 def _checked(

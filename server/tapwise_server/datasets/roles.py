@@ -30,6 +30,8 @@ _TASK_WORDS = {
 }
 _TRUTH_WORDS = words_in("gt truth groundtruth manual target")
 """These outrank `mask`, which beside them is where the camera sees."""
+_USUAL_FOLDERS = ("masks", "labels", "label", "annotations", "depth", "hr", "y", "labelstr")
+"""These rank with the truth, and so above `masks_old` or `seg`."""
 _LABEL_WORDS = _TRUTH_WORDS.union(*_TASK_WORDS.values(), "y")
 _EXTRA_WORDS = words_in("color colour instance inst object panoptic part superpixel overlay preview vis viz")
 """What comes beside the labels: a drawing of them, or labels of another kind."""
@@ -79,6 +81,18 @@ def find(
 
 def names_labels(pattern: str) -> bool:
     return bool(words_in(pattern) & _LABEL_WORDS)
+
+
+def mask_folders(files: Sequence[File], samples: Mapping[str, Sample]) -> set[str]:
+    """The files of the folders that hold masks by both their names and their pixels, beside photos."""
+    if all(sample.is_mask_like for sample in samples.values()):
+        return set()
+    found = set[str]()
+    for family in patterns.families(files):
+        own = [samples[name] for name in family.names & samples.keys()]
+        if family.in_folder and names_labels(family.pattern) and own and all(s.is_mask_like for s in own):
+            found |= family.names
+    return found
 
 
 def selected(role: str, pattern: str, files: Sequence[File]) -> Family:
@@ -183,7 +197,9 @@ class _Choice:
         are_scans = all(len(s.sides) == 3 and s.channels == 1 for x in plain for s in self._samples[x])
         if len(plain) == channels or (channels is None and are_scans and all(map(self._samples.get, plain))):
             return {name: sorted(x.pattern for x in plain)}
-        best = _top(plain, lambda x: (self._has_zoom(x, y), bool(self._words[x] & _INPUT_WORDS)))
+        plain = _top(plain, lambda x: self._has_zoom(x, y))
+        _refuse_other_cases(plain, y)
+        best = _top(plain, lambda x: bool(self._words[x] & _INPUT_WORDS))
         best = [x for x in best if all(_tokens(x) < _tokens(o) for o in best if o is not x)] or best
         if len(best) > 1:
             options = [_typed({"input": x.pattern, "label": y.pattern}) for x in best]
@@ -207,7 +223,8 @@ class _Choice:
         if words & _LABEL_WORDS:
             own = _TASK_WORDS.get(self._wanted.task or "masks", frozenset())
             is_other_task = bool(words & (_LABEL_WORDS - _TRUTH_WORDS - own)) and not words & own
-            return 2, not words & _EXTRA_WORDS, not is_other_task, bool(words & _TRUTH_WORDS)
+            is_truth = bool(words & _TRUTH_WORDS) or column.pattern.lower() in _USUAL_FOLDERS
+            return 2, not words & _EXTRA_WORDS, not is_other_task, is_truth
         if words & _INPUT_WORDS:
             return (0,)
         if self._wanted.task == "images":
@@ -221,6 +238,17 @@ class _Choice:
         return any(sample.sides[0] in sides for sample in self._samples[y])
 
 
+def _refuse_other_cases(inputs: Sequence[Family], y: Family) -> None:
+    """With `images/cat_1` and `masks/cat_1`, `images/scan_1` is a case that lacks a mask."""
+    named = [x for x in inputs if not _stems(x).isdisjoint(_stems(y))]
+    for x, other in product(named, inputs):
+        if other not in named and _folder(other) == _folder(x):
+            raise InputError(
+                f"{other.files[0].name} has no file of the same name in {y.pattern!r}. "
+                f"{_typed({'input': x.pattern})} leaves such files out."
+            )
+
+
 def _top(columns: Sequence[Family], rank: Callable[[Family], tuple[int, ...] | int]) -> list[Family]:
     highest = max(map(rank, columns))
     return [column for column in columns if rank(column) == highest]
@@ -228,6 +256,10 @@ def _top(columns: Sequence[Family], rank: Callable[[Family], tuple[int, ...] | i
 
 def _folder(family: Family) -> list[str]:
     return family.files[0].folders
+
+
+def _stems(family: Family) -> set[str]:
+    return {patterns.stem(name).rpartition("/")[2].casefold() for name in family.names}
 
 
 def _tokens(family: Family) -> set[str]:

@@ -24,6 +24,8 @@ TRAINVAL = "trainval"
 _HEAD_BYTES, _LONGEST_LINE = 1 << 16, 2000
 _TABLES, _PLAIN = (".csv", ".tsv"), (".txt", ".lst", ".list")
 _LIST = re.compile(r"(?:(?:split|list)[-_])?([a-z]+)(?:[-_]?(?:list|ids?|files|images|set|split))?")
+_COUNTER = re.compile(r"(?:global[-_ ]?)?(?:epoch|step|iter|iteration)s?", re.IGNORECASE)
+"""The head of a column in a log, whose numbers may happen to be the names of files."""
 _LEGEND = re.compile(r"label|class|colou?r")
 _LEVEL = r"(25[0-5]|2[0-4]\d|[01]?\d?\d)"
 _RGB = rf"{_LEVEL}[,;\s]+{_LEVEL}[,;\s]+{_LEVEL}"
@@ -150,9 +152,10 @@ def rows(name: str, text: str) -> list[list[str]]:
 def file_column(table: Sequence[Sequence[str]], index: Index[T]) -> int | None:
     """The column that names the most files. Class numbers may name files too, but only a few."""
     named = defaultdict[int, set[str]](set)
+    counters = {column for row in table[:1] for column, cell in enumerate(row) if _COUNTER.fullmatch(cell)}
     for row in table[:: len(table) // 1000 + 1]:
         for column, cell in enumerate(row):
-            if cell in index:
+            if cell in index and column not in counters:
                 named[column].add(cell)
     return max(sorted(named), key=lambda column: len(named[column]), default=None)
 
@@ -172,7 +175,9 @@ def _legend_lines(name: str, text: str) -> list[re.Match[str]] | None:
     lines = [line.strip()[:200] for line in text.splitlines() if line.strip(",; \t") and line[0] != "#"]
     for form in _LEGEND_LINES:
         matches = [match for line in lines if (match := form.fullmatch(line))]
-        if len(matches) >= max(2, len(lines) - 1):  # all but a header
+        # A table of `7,cat` for each picture looks the same, but it repeats its classes.
+        are_distinct = 2 * len({match["name"] for match in matches}) > len(matches)
+        if are_distinct and len(matches) >= max(2, len(lines) - 1):  # all but a header
             return matches
     return None
 

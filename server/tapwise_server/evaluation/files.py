@@ -19,6 +19,7 @@ from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_lowering.errors import InputError
 from tapwise_server.datasets import labelled, sources
+from tapwise_server.datasets.classes import Palettes
 from tapwise_server.datasets.contents import Contents
 from tapwise_server.datasets.labelled import Example, Label, Labelled
 from tapwise_server.evaluation import class_scores, value_scores
@@ -67,7 +68,7 @@ class FileEvaluation(Evaluation):
         self, model: LoadedModel, path: Path, scratch: Path
     ) -> Iterator[tuple[Iterable[int], Stages[int]]]:
         spec, data, resampler = self._spec, self._data, resampler_for(model.engine.device)
-        shown: dict[int, Box] = {}
+        shown, palettes = dict[int, Box](), Palettes()
         with sources.opened(path) as source:
 
             def read(number: int) -> Preprocessed:
@@ -81,6 +82,7 @@ class FileEvaluation(Evaluation):
                 example = self._examples[number]
                 assert prediction.picture is not None
                 label = data.label(source, example, prediction.picture, self._max_pixels)
+                palettes.add(example.label, label.colors)
                 with naming(example.name):
                     arrays = self._comparable(prediction, label, shown.pop(number))
                     return [(example.name, self.scorer.measure(*arrays))]

@@ -44,6 +44,12 @@ def test_any_other_difference_is_still_refused(saved, classes, message, tmp_path
         checkpoints.with_weights(net(3), tmp_path / "old.pt", classes=classes)
 
 
+def test_a_width_in_the_ratio_of_the_classes_is_no_head(tmp_path):
+    torch.save(net(6, width=12).state_dict(), tmp_path / "old.pt")
+    with pytest.raises(tapwise.ExportError, match=r"body.1.weight is \[12, 12\], not \[6, 6\]"):
+        checkpoints.with_weights(net(3), tmp_path / "old.pt", classes=3)
+
+
 def test_a_factory_is_told_the_count_and_the_bundle_has_the_names(tmp_path):
     (tmp_path / "model.py").write_text(
         "from torch import nn\n"

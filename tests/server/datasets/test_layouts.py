@@ -132,6 +132,7 @@ LAYOUTS = {
     "tiles with the same names": (["x Tile{n}/images/part_1.jpg", "y Tile{n}/masks/part_1.png"], []),
     "videos": (["x JPEGImages/480p/v{n}/00000.jpg", "y Annotations/480p/v{n}/00000.png"], []),
     "no telling words": (["x bilder/{n}.png", "y klassen/{n}.png"], []),
+    "old masks beside": (["x images/{n}.jpg", "y masks/{n}.png"], ["mask masks_old/{n}.png"]),
     "both eyes": (["x images/7{n}_{city}.jpg", "y masks/7{n}_{city}.png"], ["drawn viz/7{n}_{city}.png"]),
     "RGB-D": (["x rgb/{n}.png", "y labels/{n}.png"], ["depth depth/{n}.png"]),
     "RGB-D for depth": (["x rgb/{n}.png", "depth depth/{n}.png"], ["mask labels/{n}.png"], DEPTH),
@@ -228,6 +229,7 @@ def test_what_has_no_partner_is_refused_unless_the_job_skips_it(find):
     [
         ["x Image_{n:02}L.jpg", "y Image_{n:02}L_1stHO.png", "y Image_{n:02}L_2ndHO.png"],
         ["x JPEGImages/{n}.jpg", "y SegmentationClass/{n}.png", "y SegmentationClassAug/{n}.png"],
+        ["x images/{n}.jpg", "y masks/{n}.png", "y gt/{n}.png"],
         ["x day/{n}.png", "x night/{n}.png", "y masks/{n}.png"],
     ],
 )
@@ -255,6 +257,14 @@ def test_patterns_as_people_write_them(find, fields):
     assert pairs(find(made(rows + beside), **fields)) == expected(rows)
     with pytest.raises(tapwise.InputError, match=r"label: 'gtfin' matches no training file.*'gtFine'"):
         find(made(rows), label="gtfin")
+
+
+def test_a_mask_is_not_given_to_another_case_with_its_number(find):
+    rows = ["x images/ulm_{n}.jpg", "y masks/ulm_{n}.png"]
+    files = made([*rows, "photo images/scan_{n}.jpg"])
+    with pytest.raises(tapwise.InputError, match=r"scan_1\.jpg has no file of the same name") as caught:
+        find(files)
+    assert pairs(find(files, input=re.search(r'`input: "(.*?)"`', str(caught.value))[1])) == expected(rows)
 
 
 def test_one_pair_by_chance_is_no_dataset(find):
@@ -296,6 +306,27 @@ def test_a_pictures_class_comes_from_its_folder_its_name_or_a_table(find, rows, 
     assert found == {
         s: {*zip(names_of(t, own), names_of("{city}", own), strict=True)} for s, t, own in templates
     }
+
+
+def test_masks_beside_a_classifiers_pictures_are_left_out(find):
+    for rows in (
+        ["x16 images/{city}_{n}.jpg", "y annotations/trimaps/{city}_{n}.png"],
+        ["x16 {city}/images/{n}.png", "y {city}/masks/{n}.png"],
+    ):
+        own = zip(names_of(rows[0].split()[1], TRAIN), names_of("{city}", TRAIN), strict=True)
+        assert pairs(find(made(rows), CLASSES)) == {"train": {*own}}
+    for kind in ("x16", "y"):
+        faces = made([f"{kind} mask/{{n}}.png", f"{kind} bare/{{n}}.png"])
+        assert find(faces, CLASSES).class_names == ["bare", "mask"]
+
+
+def test_a_table_of_numbers_is_neither_a_split_nor_a_legend(find, read):
+    rows = ["x images/{n}.png", "y masks/{n}.png"]
+    for name in ("train_log.csv", "val_metrics.csv"):
+        assert pairs(find(made(rows, {name: "epoch,loss\n1,0.5\n2,0.4\n"}))) == expected(rows)
+    files = made(rows, {"labels.csv": "id,label\n0,dog\n1,dog\n2,cat\n3,cat\n10,dog\n"})
+    batch = read(model(output={"classes": ["background", "cat", "dog"]}), files)[0]
+    assert (batch["label:label"] == IDS).all()
 
 
 def test_a_table_in_another_encoding_is_refused(find):

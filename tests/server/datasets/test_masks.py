@@ -110,3 +110,19 @@ def test_the_check_before_compiling_reads_every_mask(tmp_path):
     job = Job(tmp_path, model(), files | {"masks/37.png": saved(Image.fromarray(IDS * 2))})
     with pytest.raises(tapwise.InputError, match=r"masks/37\.png: it holds the value 4.*classes are 0 to 2"):
         job.plan.parts.training.check(job.path, tmp_path)
+
+
+def test_the_check_before_compiling_holds_each_label_against_its_input(tmp_path):
+    ids, scans = np.stack([IDS] * 8), model("volume", window=[0, 2])
+    moved = {"images/a.nii": volume(ids), "labels/a.nii": volume(ids, AFFINE + np.eye(4, k=3) * 5)}
+    for subject, files, problem in (
+        (
+            model(),
+            PAIR | {"images/a.png": saved(photo(16, 16))},
+            "its size is 8×8, and its input needs 16×16",
+        ),
+        (scans, moved, "its affine differs"),
+    ):
+        job = Job(tmp_path, subject, files)
+        with pytest.raises(tapwise.InputError, match=problem):
+            job.plan.parts.training.check(job.path, tmp_path)

@@ -332,3 +332,15 @@ def test_a_bad_file_ends_it_and_is_named(tmp_path):
     write(tmp_path / "data/masks/2.png", np.zeros((8, 8), np.uint8))
     with pytest.raises(InputError, match=r"masks/2\.png: its size is 8×8"):
         evaluated(brightest(), tmp_path / "data", ignore_index=255)
+
+
+def test_masks_whose_palettes_differ_are_not_scored(tmp_path):
+    def paletted(pixels, number):
+        image = Image.fromarray(np.uint8(pixels.argmax(-1))).convert("P")
+        image.putpalette(np.roll(np.eye(3, dtype=np.uint8) * 255, number == 2, 0).tobytes())
+        return image
+
+    photos(tmp_path / "data", paletted)
+    with pytest.raises(InputError, match="have different palettes"):
+        evaluated(brightest(), tmp_path / "data")
+    assert evaluated(brightest(), tmp_path / "data", classes={"0": 0, "1": 1, "2": 2})["samples"] == 4

@@ -39,7 +39,10 @@ def _resized(model: Shapes, saved: Shapes, counts: Collection[int]) -> list[str]
     outputs = ((model[name][0], saved[name][0]) for name in differences)
     if (classes := next(((new, old) for new, old in outputs if new != old and new in counts), None)) is None:
         return []
-    return [n for n, each in differences.items() if all(a * classes[1] == b * classes[0] for a, b in each)]
+    found = [n for n, each in differences.items() if all(a * classes[1] == b * classes[0] for a, b in each)]
+    # With half the classes and half the width, every layer differs in that ratio.
+    keeps_a_layer = any(len(shape) > 1 and name not in found for name, shape in model.items())
+    return [name for name in found if keeps_a_layer or differences[name] == {classes}]
 
 
 def _modules_of(name: str) -> list[str]:
