@@ -111,19 +111,25 @@ class PoolCompiler(CachedCompiler):
         job = job_queue.join_or_submit(spec(urgent=(is_urgent := terms.is_urgent())))
         while job.state in ACTIVE:
             terms.waiting(job.waiting)
-            stuck = job.state == "queued" and job.waiting is not None
-            if self.shutdown.is_over or (stuck and self.shutdown.begun.is_set()):
+            if self.shutdown.is_over or (self.shutdown.begun.is_set() and self._is_unserved(job)):
                 raise still_compiling(self.version, job.waiting)
-            if stuck and job.waiting != told and time.monotonic() - started > _QUIET_SECONDS:
+            is_held_up = job.state == "queued" and job.waiting not in (None, told)
+            if is_held_up and time.monotonic() - started > _QUIET_SECONDS:
                 log.warning("%s waits for job %s: %s", self.version, job.id, told := job.waiting)
             time.sleep(_POLL_SECONDS if time.monotonic() - started < _QUIET_SECONDS else 10 * _POLL_SECONDS)
             with suppress(*Outage):
                 job = job_queue.get(job.id)
-                if (
-                    job.state == "queued" and not is_urgent and terms.is_urgent()
-                ):  # it may be behind hours of work
+                # It may be behind hours of work.
+                if job.state == "queued" and not is_urgent and terms.is_urgent():
                     job, is_urgent = job_queue.join_or_submit(spec(urgent=True)), True
         return job
+
+    def _is_unserved(self, job: Job) -> bool:
+        """No live worker could take it. A job that is only behind another may yet end during a shutdown."""
+        try:
+            return job.queue not in self.services.job_queue.worker_registry.queues()
+        except Outage:
+            return False
 
 
 def still_compiling(version: Version, why: str | None) -> UnavailableError:
