@@ -122,13 +122,14 @@ class JobQueue:
     def cancel(self, job_id: str) -> Job:
         with self._database.writing() as connection:
             job = _found(connection.execute(_by_id(job_id).with_for_update()).first(), job_id)
-            if job.state == "cancelled":
-                return self._explained([job])[0]
-            if job.state not in ACTIVE:
+            if job.state in ACTIVE:
+                cancelled = records.change(
+                    self._database, connection, job, state="cancelled", delivery=job.delivery + 1
+                )
+            elif job.state == "cancelled":
+                cancelled = job
+            else:
                 raise ConflictError(f"job {job.id} has already {job.state}, so it cannot be cancelled")
-            cancelled = records.change(
-                self._database, connection, job, state="cancelled", delivery=job.delivery + 1
-            )
         if job.state == "queued" and not job.waiting:  # one that waits for a device is in a worker's hands
             with suppress(*Outage):  # only tidiness: if a worker gets it, nothing happens
                 self.dispatcher.withdraw(job.id, job.delivery)

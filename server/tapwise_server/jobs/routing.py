@@ -1,5 +1,7 @@
 """Which queue a job waits in, and what would serve that queue."""
 
+from collections.abc import Iterable
+
 from tapwise_export.hardware import machine
 from tapwise_export.hardware.targets import Target
 
@@ -34,6 +36,14 @@ def device_of(queue: str) -> Target | None:
     if purpose in (_DEVICE, _TRAINING, _PREDICTION):
         return Target(name)
     return Target("cpu") if purpose == "cpu" else None
+
+
+def places(queue: str, cards: Iterable[str]) -> int:
+    """How many of a queue's jobs a worker runs at once: it trains and predicts on each of its cards."""
+    device = device_of(queue)
+    if device is None or queue not in (for_training(device), for_prediction(device)):
+        return 1
+    return sum(Target(name).platform == device.platform for name in cards) or 1
 
 
 def unserved(queue: str) -> str:

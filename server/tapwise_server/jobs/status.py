@@ -11,9 +11,15 @@ from tapwise_server.jobs import routing
 from tapwise_server.jobs.records import ACTIVE, Job
 from tapwise_server.jobs.worker_registry import WorkerRegistry
 from tapwise_server.store.database import Database
-from tapwise_server.store.tables import checkpoints, jobs
+from tapwise_server.store.tables import checkpoints, jobs, seats
 
 _JOBS_NAMED = 3
+_SEATED = sa.select(sa.func.count()).where(seats.c.job == jobs.c.id, seats.c.delivery == jobs.c.delivery)
+_ACTIVE = sa.select(
+    *jobs.c["number", "id", "queue", "state", "waiting"],
+    sa.func.coalesce(jobs.c.request["hosts"].as_integer(), 1).label("hosts"),
+    _SEATED.scalar_subquery().label("seated"),
+).where(jobs.c.state.in_(ACTIVE))
 
 
 def explained(database: Database, found: Sequence[Job], has_own_worker: bool = False) -> list[Job]:
@@ -23,8 +29,7 @@ def explained(database: Database, found: Sequence[Job], has_own_worker: bool = F
     if not (queues := {job.queue for job in found if job.state in ACTIVE}):
         return found
     living = WorkerRegistry(database).living()
-    active = sa.select(jobs.c.number, jobs.c.id, jobs.c.queue, jobs.c.state, jobs.c.waiting)
-    others = database.rows(active.where(jobs.c.state.in_(ACTIVE), jobs.c.queue.in_(queues)))
+    others = database.rows(_ACTIVE.where(jobs.c.queue.in_(queues)))
     is_starting = has_own_worker and all(worker["host"] != socket.gethostname() for worker in living)
     return [_with_reason(job, living, others, is_starting) if job.state in ACTIVE else job for job in found]
 
@@ -45,8 +50,9 @@ def _with_reason(
     ids = {other.id for other in same}
     running = [each for worker in serving.values() for each in worker["jobs"] if each in ids]
     queued = [other for other in same if other.state == "queued" and other.number < job.number]
-    running += [other.id for other in queued if other.waiting]  # these wait for a device, in a worker's hands
-    if job.waiting or len(running) < sum(_places(job.queue, worker) for worker in serving.values()):
+    running += [other.id for other in queued for _ in range(_places_held(other))]
+    places = sum(routing.places(job.queue, worker["devices"]) for worker in serving.values())
+    if job.waiting or len(running) < places:
         return job  # its worker has given a reason, or is about to start it
     ahead = sum(not other.waiting for other in queued)
     distinct = list(dict.fromkeys(running))  # a job with several hosts takes a place on each
@@ -55,12 +61,9 @@ def _with_reason(
     return replace(job, waiting=f"it waits for job {named} to end{behind}")
 
 
-def _places(queue: str, worker: dict[str, Any]) -> int:
-    """A worker trains and predicts on each of its cards at once, and runs one job of any other queue."""
-    device = routing.device_of(queue)
-    if device is None or queue not in (routing.for_training(device), routing.for_prediction(device)):
-        return 1
-    return sum(name.partition(":")[0] == device.platform for name in worker["devices"]) or 1
+def _places_held(queued: sa.Row[Any]) -> int:
+    """A job that waits for a device is in a worker's hands. One with several hosts holds only its seats."""
+    return int(queued.seated if queued.hosts > 1 else queued.waiting is not None)
 
 
 def _checkpoint_steps(database: Database, found: Sequence[Job]) -> dict[str, int]:

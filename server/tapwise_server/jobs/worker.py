@@ -54,13 +54,10 @@ class Worker:
         here = [t for p, found in accelerators.items() if p != "cpu" for t in (Target(p), found[0].target)]
         listening += [routing.for_device(target, urgent) for target in here for urgent in (False, True)]
         trains_on = [*here, *[Target("cpu")] * ("cpu" in platforms)]
-        self._slots = {
-            queue(target): len(accelerators.get(target.platform, ())) or 1
-            for target in trains_on
-            for queue in (routing.for_training, routing.for_prediction)
-        }
-        """Training jobs, and predict jobs, at a time: one for each card."""
-        listening += [*self._slots, *[routing.EXPORT] * ("cpu" in platforms)]
+        listening += dict.fromkeys(
+            queue(target) for target in trains_on for queue in (routing.for_training, routing.for_prediction)
+        )
+        listening += [routing.EXPORT] * ("cpu" in platforms)
         self.info = WorkerInfo(
             id=f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",
             host=socket.gethostname(),
@@ -116,9 +113,8 @@ class Worker:
         DBOS.listen_queues(self.info.queues)
         DBOS.launch()
         for queue in self.info.queues:
-            DBOS.register_queue(
-                queue, worker_concurrency=self._slots.get(queue, 1), polling_interval_sec=_BACKSTOP_SECONDS
-            )
+            places = routing.places(queue, self.info.devices)
+            DBOS.register_queue(queue, worker_concurrency=places, polling_interval_sec=_BACKSTOP_SECONDS)
 
     def _wake_until_stopping(self) -> None:
         """DBOS polls each queue apart, which at this pace would take a tenth of a core from the jobs."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from tapwise_server.jobs.gang import Gangs
 from tapwise_server.jobs.queue import JobSpec
 from tapwise_server.jobs.records import Attempt
 from tapwise_server.jobs.transitions import Transitions
@@ -41,6 +42,20 @@ def test_a_job_names_those_that_it_waits_for(services, queue):
     assert queue.get(jobs[3]).waiting == f"it waits for job {jobs[1]} or {jobs[2]} to end"
 
 
+def test_a_job_with_several_hosts_holds_up_others_only_with_the_workers_that_it_has(services, queue):
+    database, (first,) = services.store.database, submit(queue, 1)
+    gang = queue.submit(JobSpec("train", {"hosts": 2}, QUEUE, 10))
+    (last,), attempt = submit(queue, 1), Attempt(gang.id, 1)
+    queue.worker_registry.beat(worker("a"), 600)
+    assert not Gangs("a", database, queue).may_gather(attempt, gang)
+    Transitions(database, queue).start(Attempt(first, 1), "a")
+    assert queue.get(last).waiting == f"it waits for job {first} to end"
+    queue.worker_registry.beat(worker("b"), 600)
+    assert queue.get(last).waiting is None
+    Gangs("b", database, queue).sit(attempt)
+    assert queue.get(last).waiting == f"it waits for job {first} or {gang.id} to end"
+
+
 def test_a_job_says_that_its_worker_is_gone_and_where_it_would_resume(services, queue):
     (job,) = submit(queue, 1)
     queue.worker_registry.beat(worker("a"), 600)
@@ -53,4 +68,4 @@ def test_a_job_says_that_its_worker_is_gone_and_where_it_would_resume(services, 
     assert queue.get(job).waiting == "its worker a is gone, and the server's own worker is starting"
     queue.worker_registry.beat(worker("b"), 600)
     assert (queue.get(job).worker_gone, "another worker" in queue.get(job).waiting) == (True, True)
-    assert queue.cancel(job).checkpoint_step == 7
+    assert [queue.cancel(job).checkpoint_step for _ in range(2)] == [7, 7]

@@ -23,7 +23,7 @@ from tapwise_server.jobs.services import Services
 from tapwise_server.jobs.yielding import give_way, giving_way
 from tapwise_server.store.bundles import Bundles
 
-__all__ = ["KIND", "Request", "prepare", "run", "spec_for"]
+__all__ = ["KIND", "Request", "prepare", "run"]
 
 
 def prepare(submitted: Mapping[str, Any], services: Services) -> JobSpec:

@@ -13,8 +13,8 @@ from tapwise_export.format.validation import validate
 from tapwise_export.hardware import targets
 from tapwise_export.media.processing import Processing
 from tapwise_server.jobs import routing
+from tapwise_server.jobs.compile_requests import spec_for
 from tapwise_server.jobs.context import Context
-from tapwise_server.jobs.kinds.compiling import spec_for
 from tapwise_server.jobs.queue import JobQueue, JobSpec
 from tapwise_server.jobs.services import Services
 from tapwise_server.store.bundles import Bundles
