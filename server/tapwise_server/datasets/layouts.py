@@ -147,6 +147,8 @@ def _of_classes(contents: Contents, wanted: Wanted, selection: Selection) -> Lay
     }
     layout = _checked(parts, contents, selection, None)
     left_out = [f"Left out: {len(masks):,} masks, such as {min(masks)}."] if masks else []
+    if beside := [name for name in names if name not in classes]:
+        left_out.append(f"Left out: {len(beside):,} pictures outside {origin}, such as {beside[0]}.")
     return replace(layout, notes=[f"The classes come from {origin}.", *left_out, *layout.notes])
 
 

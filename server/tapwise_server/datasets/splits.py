@@ -52,16 +52,25 @@ def by_folders(names: Sequence[str], may_be_classes: bool = False) -> dict[str, 
         last = {path[-1] for path in folders if path}
         if not all(map(named_by, last)):
             return _by_level(files, {path: _level(path, set()) for path in folders}, leave=TRAIN)
-    trained = {level for path in folders for level, name in enumerate(path) if named_by(name) == TRAIN}
+    trained = {each for path in folders for each in enumerate(path) if named_by(each[1]) == TRAIN}
     return _by_level(files, {path: _level(path, trained) for path in folders})
 
 
-def _level(folders: Sequence[str], trained: set[int]) -> int | None:
-    """A longer name, such as `test_tube`, is a split's only at a depth that has a training folder too."""
+def _level(folders: Sequence[str], trained: set[tuple[int, str]]) -> int | None:
+    """A longer name, such as `test_tube`, is a split's only at a depth that has a training folder too.
+
+    Below the top, where folders are often scenes, that one must be named alike: not `train_station`.
+    """
     for level, name in enumerate(folders):
-        if named_by(name) and (level in trained or _WORD.fullmatch(name)):
+        beside = (other for depth, other in trained if depth == level)
+        alike = (not level or _WORD.fullmatch(other) or _rest(other) == _rest(name) for other in beside)
+        if named_by(name) and (_WORD.fullmatch(name) or any(alike)):
             return level
     return None
+
+
+def _rest(name: str) -> str:
+    return "".join(filter(str.isalpha, generalised(name))).casefold()
 
 
 def _by_level(

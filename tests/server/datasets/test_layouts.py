@@ -267,6 +267,17 @@ def test_a_mask_is_not_given_to_another_case_with_its_number(find):
     assert pairs(find(files, input=re.search(r'`input: "(.*?)"`', str(caught.value))[1])) == expected(rows)
 
 
+def test_scenes_that_are_named_like_splits_all_train(find):
+    scenes = ("test_track", "train_station")
+    rows = [row for s in scenes for row in (f"x images/{s}/{{n}}.jpg", f"y masks/{s}/{{n}}.png")]
+    assert pairs(find(made(rows))) == {"train": expected(rows[:2])["train"] | expected(rows[2:])["train"]}
+
+
+def test_pictures_beside_the_class_folders_are_said_to_be_left_out(find):
+    notes = find(made(["x train/{city}/{n}.jpg", "x new/{n}.jpg"]), CLASSES).notes
+    assert "Left out: 4 pictures outside the training set's class folders, such as new/1.jpg." in notes
+
+
 def test_one_pair_by_chance_is_no_dataset(find):
     """As in the Data Science Bowl of 2018, which has a mask for each nucleus."""
     random, files = np.random.default_rng(0), made(["x {odd}/images/{odd}.png"])
