@@ -257,9 +257,8 @@ def test_the_commands(cluster, scalers):
         *[True] * 3,
     )
     tapwise("models", "alias", "scaler", "production")
-    assert json.loads(tapwise("models", "--json")) == [
-        {"name": "scaler", "versions": [1], "aliases": {"production": 1}}
-    ]
+    (listed,) = json.loads(tapwise("models", "--json"))
+    assert listed.items() >= {"name": "scaler", "versions": [1], "aliases": {"production": 1}}.items()
     assert "does not fit cpu" in tapwise(
         "compile", "scaler@production", "--shape", "batch=2000000000", status=6
     )

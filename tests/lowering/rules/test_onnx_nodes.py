@@ -48,7 +48,7 @@ SLICE = """
     reshape_negative_dim shape constant gather_2d_indices scatter_elements_with_axis top_k
     if loop11 scan_sum scan9_sum lstm_with_peepholes gru_defaults sequence_insert_at_back identity_opt
     optional_get_element_optional_sequence nonzero_example dft_inverse
-    roialign_aligned_true deform_conv_with_mask_bias
+    roialign_aligned_true deform_conv_with_mask_bias layer_normalization_2d_axis0_expanded
 """
 
 

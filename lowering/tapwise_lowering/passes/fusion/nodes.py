@@ -202,7 +202,7 @@ def take(x: Node, axis: int, index: Any) -> Node:
 
 
 def arithmetic(op: str, *operands: Node) -> Node:
-    shape = max((x.shape for x in operands), key=math.prod)
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
     return Node(op, shape, operands[0].dtype, [broadcast(x, shape) for x in operands], plain=getattr(lax, op))
 
 
