@@ -70,6 +70,8 @@ class Sample(torch.nn.Module):
         first, args, kwargs = pytree.tree_unflatten(leaves, self.case.tree)
         results = [y for y in pytree.tree_leaves(self.case.info.op(first, *args, **kwargs)) if y is not None]
         results = [y if isinstance(y, torch.Tensor) else torch.full((), y) for y in results]
+        if self.case.info.name.startswith(UNINITIALISED):  # export refuses results that change between calls
+            results = [y.masked_fill(torch.ones_like(y, dtype=torch.bool), 0) for y in results]
         # As pairs of floats, since a bundle differentiates only those.
         return [
             torch.view_as_real(y.resolve_conj()) if isinstance(y, torch.Tensor) and y.is_complex() else y
@@ -106,8 +108,6 @@ class Sample(torch.nn.Module):
 
     def fault(self, actual, expected, defined=None):
         """Edges are compared each on its own scale, and their gradients only where PyTorch has numbers."""
-        if self.case.info.name.startswith(UNINITIALISED):
-            return _fault(np.zeros_like(actual), np.zeros_like(expected))
         if self.case.sample.name != "edges" or actual.shape != expected.shape or expected.dtype.kind != "f":
             return _fault(actual, expected)
         wrong = ~np.isclose(actual, expected, 1e-4, 1e-5, equal_nan=True)
