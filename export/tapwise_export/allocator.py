@@ -3,11 +3,14 @@
 import ctypes
 import gc
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 _NEW_OBJECTS = 50_000
+
+caches: list[Callable[[], None]] = []
+"""Each drops memory that is kept only for speed."""
 
 
 def keep_freed_memory() -> bool:
@@ -24,6 +27,8 @@ def keep_freed_memory() -> bool:
 
 def give_back() -> None:
     """Return freed memory to the system, which `keep_freed_memory` otherwise never does."""
+    for drop in caches:
+        drop()
     gc.collect(1)  # JAX lets go of the arrays that it borrowed only in a collection
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -6,6 +6,7 @@
     rewriting        one walk that carries the layout, and picks strategies
     fusion           on a CPU, the float32 ops in generated kernels
     weight_folding   the work on weights alone, split off to be done at load
+    workspace        on a CPU, the arrays between kernels, placed in memory that outlives a call
 
 A training step has a loss and an optimiser around its graph, and weights that change. It takes the same
 passes through `inline` and `value_and_grad`.
@@ -30,6 +31,7 @@ from tapwise_lowering.passes import survey, weight_folding
 from tapwise_lowering.passes.accuracy import with_highest_accuracy
 from tapwise_lowering.passes.fusion.fuser import fuse
 from tapwise_lowering.passes.rewriting import Rewriter, instruction_set
+from tapwise_lowering.passes.workspace import with_workspace
 
 T = TypeVar("T")
 
@@ -64,7 +66,7 @@ class Lowered:
     prepare: ClosedJaxpr
     """From the weights to the prepared values."""
     main: ClosedJaxpr
-    """From the prepared values, the `direct` weights and then the other arguments to the results."""
+    """It takes the prepared values, the `direct` weights, the other arguments, and then any workspace."""
     prepared: list[str]
     """The names of the prepared values. Equal names mean equal values, also between programs of one model."""
     weights: int
@@ -72,6 +74,8 @@ class Lowered:
     direct: list[int]
     """The weights that `main` reads as they are. The others need not stay in memory."""
     microbatches: int
+    workspace: int
+    """Its floats, or 0 if `main` takes none."""
     results: Any
     """The tree that the flat results make up."""
     survey: Callable[[], survey.Survey]
@@ -92,11 +96,10 @@ def lower(graph: Graph, sizes: Mapping[str, int], options: Options, signature: S
     prepare, main, prepared, direct = weight_folding.split(
         optimized, [*signature.weights], not options.one_run
     )
+    main, workspace = with_workspace(main)
     listing = partial(boundary.call, survey.survey, traced.jaxpr.jaxpr, main.jaxpr, graph.nodes, rewriter)
-    results = jax.tree.structure(traced.out_info)
-    return Lowered(
-        traced.jaxpr, prepare, main, prepared, len(signature.weights), direct, count, results, listing
-    )
+    weights, results = len(signature.weights), jax.tree.structure(traced.out_info)
+    return Lowered(traced.jaxpr, prepare, main, prepared, weights, direct, count, workspace, results, listing)
 
 
 def trace(

@@ -1,5 +1,6 @@
 """A compiled program: its work on the weights, which is done once, and its work for each call."""
 
+import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from tapwise_export.compiler import workspaces
 from tapwise_export.errors import device_memory_for, is_out_of_memory, out_of_memory
 from tapwise_lowering import boundary, microbatches
 
@@ -31,6 +33,8 @@ class Executable:
     """Those of them that `main` reads as they are."""
     microbatches: int
     """Equal parts of the batch, which run side by side."""
+    workspace: int = 0
+    """The floats of `main`'s last argument, if it takes a workspace."""
 
     def __call__(self, *arguments: Any) -> list[NDArray[Any]]:
         """For one call, with all of the program's arguments."""
@@ -47,13 +51,16 @@ class Executable:
                 fresh = jax.block_until_ready(boundary.call(self.prepare, *weights))
             values = [shared.setdefault(*named) for named in zip(self.prepared, fresh, strict=True)]
         run = partial(_run, self.main, (*values, *(weights[n] for n in self.direct)))
+        if self.workspace:
+            run = partial(_in_workspace, run, self.workspace)
+            weakref.finalize(run, workspaces.free_idle)  # this may have been the one that needed so much
         return run if self.microbatches == 1 else partial(_in_microbatches, run, self.microbatches)
 
 
 def _run(main: Any, fixed: Sequence[Any], *arrays: Any) -> list[NDArray[Any]]:
     try:
         results = boundary.call(main, *fixed, *arrays)
-        for result in results:  # each is copied out as soon as it is computed
+        for result in results if len(results) > 1 else ():  # each is copied out as soon as it is computed
             result.copy_to_host_async()
         # Given the result of a run that failed, NumPy would make XLA abort the process.
         return [np.asarray(result.block_until_ready()) for result in results]
@@ -61,6 +68,16 @@ def _run(main: Any, fixed: Sequence[Any], *arrays: Any) -> list[NDArray[Any]]:
         if is_out_of_memory(error):
             raise out_of_memory("this call", error) from None
         raise
+
+
+def _in_workspace(run: Bound, floats: int, *arrays: Any) -> list[NDArray[Any]]:
+    try:
+        workspace = workspaces.take(floats)
+    except MemoryError as error:
+        raise out_of_memory("this call", error) from None
+    results = run(*arrays, workspace[:floats])
+    workspaces.put_back(workspace)
+    return results
 
 
 def _in_microbatches(run: Bound, count: int, *arrays: Any) -> list[NDArray[Any]]:

@@ -43,7 +43,15 @@ def call(
     return results, own_turn
 
 
-def _lower(context: Any, *operands: Any, handler: Handler, shapes: Any, overwrites: Any) -> Any:
+def _lower(
+    context: Any, *operands: Any, handler: Handler, shapes: Any, overwrites: Any, offsets: Sequence[int] = ()
+) -> Any:
+    """`offsets` say where in the workspace each of the kernel's buffers is."""
+    if handler.has_workspace:
+        table = np.array([len(offsets), *offsets], np.int64).view(np.int32)  # JAX may be in 32-bit mode
+        operands = (*operands[:-1], mlir.ir_constant(table), operands[-1])
+        *avals, turn = context.avals_in
+        context = context.replace(avals_in=[*avals, ShapedArray(table.shape, table.dtype), turn])
     return jax.ffi.ffi_lowering(handler.name, operand_output_aliases=dict(overwrites))(context, *operands)
 
 

@@ -21,6 +21,8 @@ TEAMS = 32
 MAX_THREADS = 128
 LINGER = 8_000
 """Nanoseconds after a kernel. It bridges the gap to the next, and hardly delays XLA's own loops."""
+FROM_XLA = -1
+"""In place of an offset into the workspace, for a buffer that is an argument or a result of XLA's call."""
 _MONOTONIC = 1
 _LINE = 64
 
@@ -123,6 +125,7 @@ def _refused(b: Builder, frame: Pointer, error: Pointer) -> Bool:
 class Run(Routine):
     """Takes XLA's call frame, a kernel, its number of tasks, and how many calls share the cores."""
 
+    has_workspace: bool
     parameters = (Pointer, Pointer, Int, Int)
     result = Pointer
 
@@ -203,13 +206,32 @@ class Run(Routine):
         return team
 
     def _buffers(self, b: Builder, frame: Pointer) -> Pointer:
-        """All but the last argument and the last result, which only order the calls."""
-        counts = [field(frame, ffi.CallFrame, f"{name}.size").ints() - 1 for name in ("args", "rets")]
-        addresses = b.on_stack(POINTER, counts[0] + counts[1])
-        for name, count, first in zip(("args", "rets"), counts, (b.index(0), counts[0]), strict=True):
+        """The kernel's inputs and outputs. The last argument and the last result only order the calls.
+
+        With a workspace, the two arguments before the last are it, and the count and offsets of the buffers.
+        """
+
+        def data(name: str, number: Int) -> Pointer:
             listed = field(frame, ffi.CallFrame, f"{name}.{name}").pointer().of(POINTER)
+            return field((listed + number).pointer(), ffi.Buffer, "data").pointer()
+
+        inputs, outputs = (
+            field(frame, ffi.CallFrame, f"{name}.size").ints() - 1 for name in ("args", "rets")
+        )
+        inputs -= 2 * self.has_workspace
+        given = b.on_stack(POINTER, inputs + outputs)
+        for name, count, first in (("args", inputs, b.index(0)), ("rets", outputs, inputs)):
             with b.loop(0, count) as n:
-                (addresses + first + n).store(field((listed + n).pointer(), ffi.Buffer, "data").pointer())
+                (given + first + n).store(data(name, n))
+        if not self.has_workspace:
+            return given
+        workspace, table = data("args", inputs), data("args", inputs + 1).of(I64)
+        addresses, next_given = b.on_stack(POINTER, table.ints()), b.variable(given)
+        with b.loop(0, table.ints()) as n:
+            (addresses + n).store(workspace + (offset := (table + n + 1).ints()))
+            with b.when(offset.equals(FROM_XLA)):
+                (addresses + n).store(next_given.value.pointer())
+                next_given.value += 1
         return addresses
 
 
@@ -222,6 +244,7 @@ class Handler(Routine):
     """How many calls of the executable run side by side."""
     at_load: bool = False
     """Whether it works on weights alone."""
+    has_workspace: bool = False
     parameters = (Pointer,)
     result = Pointer
 
@@ -231,5 +254,6 @@ class Handler(Routine):
 
     def write(self, b: Builder) -> Pointer:
         kernel = b.helper(self.kernel.parameters, self.kernel.write)
-        error: Pointer = b.call(Run(self.isa), *b.arguments, kernel, self.kernel.tasks, self.sharers)
+        run = Run(self.isa, self.has_workspace)
+        error: Pointer = b.call(run, *b.arguments, kernel, self.kernel.tasks, self.sharers)
         return error
