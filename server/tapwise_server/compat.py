@@ -52,8 +52,10 @@ class Connection(HttpToolsProtocol):
     """uvicorn's HTTP protocol, less the copies and the tasks that a model's calls cannot afford."""
 
     on_lost: Callable[[], None] | None = None
-    _head_bytes: int | None = 0
-    """Of a request's line and headers so far. None once they are whole."""
+    _head_bytes = 0
+    """Of a request's line and headers, until they are whole."""
+    _answered_at: float | None = None
+    """Of its last request, while no byte of the next has come."""
     _is_half_closed = False
     _unsent = 0
 
@@ -105,8 +107,9 @@ class Connection(HttpToolsProtocol):
         elif now - self._sent_at > limits.idle_seconds:
             log.info("An answer was not read for %g s, so its connection is cut", limits.idle_seconds)
             self.cut()
-        # uvicorn's keep-alive timer covers only the silence between two requests.
-        if not self.is_idle or self.timeout_keep_alive_task is not None:
+        if self._answered_at is not None and now - self._answered_at > self.timeout_keep_alive:
+            self.transport.close()
+        elif self._answered_at is not None or not self.is_idle:
             self._waiting_since = now
         elif now - self._waiting_since > limits.header_seconds:
             if self._head_bytes and self.headers is not None:
@@ -117,25 +120,23 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
 
     def data_received(self, data: bytes) -> None:
-        cycle = self.cycle
+        cycle, self._answered_at = self.cycle, None
         super().data_received(data)
-        if (
-            self._head_bytes is not None
-            and self.cycle is cycle
-            and (cycle is None or self.scope is not cycle.scope)
-        ):
+        if self.cycle is not cycle:
+            self._head_bytes = 0
+        elif cycle is None or self.scope is not cycle.scope:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEADER_BYTES and self.is_idle:
                 self.transport.write(refusal(431, f"the request's headers are over {MAX_HEADER_BYTES} bytes"))
                 self.transport.close()
 
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
+    def on_response_complete(self) -> None:
+        """The sweep ends a silent connection, where uvicorn would set a timer for each request."""
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+        else:
+            self._answered_at = time.monotonic()
+            self.flow.resume_reading()
 
     def eof_received(self) -> bool | None:  # type: ignore[override]
         """A client that has only stopped sending looks like one that has gone, until a byte is sent to it."""
@@ -168,6 +169,15 @@ class Connection(HttpToolsProtocol):
             self.cycle.body = b""  # type: ignore[assignment]
         super().on_body(body)
 
+    def whole_body(self, scope: Scope) -> bytes | None:
+        """Takes the request's body, if all of it has come."""
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body = bytes(cycle.body), bytearray()
+        cycle.message_event.clear()
+        return body
+
     def answer_at_once(
         self, scope: Scope, headers: Iterable[tuple[bytes, bytes]], parts: Sequence[bytes | memoryview]
     ) -> bool:
@@ -175,8 +185,8 @@ class Connection(HttpToolsProtocol):
         cycle = self.cycle
         if cycle.scope is not scope or not cycle.keep_alive or cycle.disconnected or self.flow.write_paused:
             return False
-        lines = [b"%s: %s\r\n" % header for header in (*cycle.default_headers, *headers)]
-        self.transport.write(b"".join([b"HTTP/1.1 200 OK\r\n", *lines, b"\r\n", *parts]))
+        lines = b"\r\n".join(map(b": ".join, (*cycle.default_headers, *headers)))
+        self.transport.write(b"".join([b"HTTP/1.1 200 OK\r\n", lines, b"\r\n\r\n", *parts]))
         cycle.response_started = cycle.response_complete = True
         self.on_response_complete()
         return True

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual 60, so that it never sends on a connection that is being closed."""
+_NEW_OBJECTS = 10_000
+"""Between two collections. At Python's own 700, the requests in flight would set one off every few."""
 
 
 class Server:
@@ -96,6 +98,7 @@ class Server:
 def tune_process() -> None:
     """For a process that does nothing but serve."""
     gc.freeze()  # a full collection of all that was imported would stall every request for 100 ms
+    gc.set_threshold(_NEW_OBJECTS)
     sys.setswitchinterval(0.001)  # a finished run waits this long for the event loop to let go
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 would limit its connections

@@ -43,7 +43,7 @@ class Probe:
 def probe():
     app, listening = Probe(), socket.create_server(("127.0.0.1", 0))
     app.address = listening.getsockname()
-    config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none", date_header=False)
+    config = app.config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none", date_header=False)
     server = Listener(config, listening, app.stopping.set)
     (thread := threading.Thread(target=server.run)).start()
     yield app
@@ -73,3 +73,11 @@ def test_a_body_is_not_copied_and_a_client_that_goes_is_noticed(probe):
         assert not probe.lost.is_set()
     assert probe.lost.wait(60)
     assert [(type(body), body) for body in probe.buffered] == [(bytes, b"ping")]
+
+
+@pytest.mark.parametrize("path", ["/asgi", "/at-once"])
+def test_a_connection_that_is_silent_after_its_answers_is_closed(probe, path):
+    probe.config.timeout_keep_alive = 0.1
+    with socket.create_connection(probe.address, timeout=10) as client, client.makefile("rb") as answers:
+        client.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode() * 2)
+        assert answers.read().count(b"pong") == 2

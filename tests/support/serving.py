@@ -39,7 +39,7 @@ class Negator:
 
     def __init__(self, *buckets, name="m", max_rows=8, device=devices.CPU):
         self.version, self.engine = SimpleNamespace(model=name), SimpleNamespace(device=device)
-        self.metrics = SimpleNamespace(ran=lambda *_: None, in_memory=SimpleNamespace(inc=lambda: None))
+        self.metrics = SimpleNamespace(ran=lambda *_: None, in_memory=SimpleNamespace(count=0))
         self.max_rows, self.loaded, self.pending, self.prefetched, self.refused = max_rows, {}, {}, [], set()
         self.runs, self.replicas, self.threads = [], [], set()
         self.gate = threading.Event()

@@ -169,8 +169,10 @@ def serve(
     if settings.device == "cpu":
         cuda_plugin.leave_unloaded()
     with collecting_rarely():
+        from tapwise_export.hardware import devices as hardware
         from tapwise_server.process import Server, tune_process
 
+        hardware.run_on_the_callers_thread()
         server = Server(settings, paths or [], shapes or [])
         tune_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained

@@ -89,6 +89,11 @@ def virtual_cards(count: int, owner: str) -> list[Accelerator]:
     return [Accelerator(CPU.target, f"cpu-{name}-{n}", memory // count) for n in range(count)]
 
 
+def run_on_the_callers_thread() -> None:
+    """On the CPU, handing a run to XLA's thread takes longer than a small model. Call it before using JAX."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def opened(lease: Lease, count: int | None = 1) -> Device:
     """Call it before anything else in the process uses JAX. A `count` of None is all that were leased."""
     card = lease.cards[0]

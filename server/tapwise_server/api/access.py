@@ -59,11 +59,12 @@ class Access:
     async def check(self, exchange: Exchange) -> None:
         if (scope := needed(exchange.scope["method"], exchange.scope["path"])) == ANYONE:
             return
-        tokens = await self._lookups.get("tokens", self._tokens)
+        if (tokens := self._lookups.at_hand("tokens")) is None:
+            tokens = await self._lookups.get("tokens", self._tokens)
         self._needs_token |= bool(tokens)  # revoking the last one must not open the server
         if not self._needs_token:
-            address, *_ = exchange.scope.get("server") or [""]
-            _check_local(address, exchange.header(b"host") or "localhost", exchange.header(b"origin"))
+            address, headers = (exchange.scope.get("server") or [""])[0], exchange.headers
+            _check_local(address, headers.get(b"host") or b"localhost", headers.get(b"origin"))
             return
         scheme, _, secret = exchange.headers.get(b"authorization", b"").partition(b" ")
         token = tokens.get(digest_of(secret.strip())) if scheme.lower() == b"bearer" else None
@@ -83,14 +84,15 @@ class Access:
 
 
 @lru_cache(maxsize=64)
-def _check_local(address: str, host: str, origin: str | None) -> None:
+def _check_local(address: str, host_header: bytes, origin_header: bytes | None) -> None:
+    host, origin = host_header.decode("latin-1"), (origin_header or b"").decode("latin-1")
     if not _is_loopback(f"[{address}]" if ":" in address else address):  # an ASGI server may listen anywhere
         raise ForbiddenError("without a token, this server answers only on loopback. See `tapwise tokens`.")
     if not _is_loopback(host):  # a page whose own name was pointed at this machine
         raise ForbiddenError(
             f"without a token, the Host must be localhost or a loopback address, got {host!r}"
         )
-    if origin not in (None, f"http://{host}", f"https://{host}"):
+    if origin_header is not None and origin not in (f"http://{host}", f"https://{host}"):
         raise ForbiddenError(f"without a token, no web page may call this server; got the Origin {origin!r}")
 
 

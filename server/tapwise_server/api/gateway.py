@@ -36,7 +36,7 @@ class Gateway:
     ) -> None:
         self._routes, self._calls, self.access, self._log_all = routes, calls, access, settings.access_log
         self._watchdog = Watchdog(access, calls.budget, settings.idle_seconds)
-        self._responses, self._count_success = metrics.responses, metrics.responses.labels("200").inc
+        self._responses, self._successes = metrics.responses, metrics.responses[200,]
         self._prefix, self._numbers = secrets.token_hex(6), count()
         self._next_refusal = 0.0
 
@@ -62,7 +62,19 @@ class Gateway:
         scope, started = exchange.scope, time.monotonic()
         try:
             await self.access.check(exchange)
-            await self._route(exchange, call)
+            watched = self._watchdog.watch(exchange, bool(call) or scope["method"] == "GET")
+            try:
+                if call:
+                    await self._calls(exchange, *call.groups())
+                else:
+                    exchange.check = self.access.check
+                    await self._routes(scope, exchange.receive, exchange.send)
+            except asyncio.CancelledError:
+                if watched.error is None or exchange.task is None or exchange.task.uncancel():
+                    raise
+                raise watched.error from None
+            finally:
+                self._watchdog.forget(exchange)
         except Exception as error:
             exchange.check = None
             if exchange.status and isinstance(error.__cause__, UnauthorizedError | ForbiddenError):
@@ -78,21 +90,6 @@ class Gateway:
         finally:
             self._record(exchange, bool(call), time.monotonic() - started)
 
-    async def _route(self, exchange: Exchange, call: re.Match[str] | None) -> None:
-        watched = self._watchdog.watch(exchange, bool(call) or exchange.scope["method"] == "GET")
-        try:
-            if call:
-                await self._calls(exchange, *call.groups())
-            else:
-                exchange.check = self.access.check
-                await self._routes(exchange.scope, exchange.receive, exchange.send)
-        except asyncio.CancelledError:
-            if watched.error is None or watched.task is None or watched.task.uncancel():
-                raise
-            raise watched.error from None
-        finally:
-            self._watchdog.forget(exchange)
-
     async def _pace(self, error: Exception, status: int) -> None:
         """Clients that come straight back after a 429 would otherwise take all of the server's time."""
         if status == 429:
@@ -103,10 +100,7 @@ class Gateway:
             await asyncio.sleep(wait)
 
     def count(self, status: int) -> None:
-        if status == 200:
-            self._count_success()
-        else:
-            self._responses.labels(str(status)).inc()
+        (self._successes if status == 200 else self._responses[status,]).count += 1
 
     def _record(self, exchange: Exchange, is_call: bool, seconds: float) -> None:
         scope, status = exchange.scope, exchange.status or _GONE

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from tapwise_server.api.access import Access
 from tapwise_server.api.transport.exchange import Budget, Exchange
@@ -23,7 +22,6 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Watched:
     exchange: Exchange
-    task: asyncio.Task[Any] | None
     is_revocable: bool
     """A change that has begun is seen through, since it may be the very one that revokes its token."""
     received: int = 0
@@ -42,7 +40,7 @@ class Watchdog:
         self._task: asyncio.Task[None] | None = None
 
     def watch(self, exchange: Exchange, is_revocable: bool) -> Watched:
-        watched = self._watched[exchange] = Watched(exchange, asyncio.current_task(), is_revocable)
+        watched = self._watched[exchange] = Watched(exchange, is_revocable)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
         return watched
@@ -64,9 +62,9 @@ class Watchdog:
                 if watched.is_revocable or watched.exchange.is_receiving:
                     await self._access.check(watched.exchange)
             except (StalledError, UnauthorizedError, ForbiddenError) as error:
-                if self._watched.pop(watched.exchange, None) and watched.task:
+                if self._watched.pop(watched.exchange, None) and watched.exchange.task:
                     watched.error = error.with_traceback(None)
-                    watched.task.cancel()
+                    watched.exchange.task.cancel()
             except Outage:
                 log.debug("Tokens cannot be read for now")
 

@@ -3,14 +3,14 @@
 import time
 from bisect import bisect_left
 from collections import Counter as Counts
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from tapwise_server.jobs.queue import JobQueue
@@ -29,7 +29,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(_Pool(job_queue))
         common: dict[str, Any] = {"namespace": "tapwise", "registry": registry}
-        self.responses = Counter("responses", "Answers, by status.", ["status"], **common)
+        self.responses = _Counters(registry, "responses", "Answers, by status.", "status")
         self.seconds = _Latencies()
         registry.register(self.seconds)
         self.rows = Histogram(
@@ -39,15 +39,15 @@ class Metrics:
             buckets=[2**n for n in range(9)],
             **common,
         )
-        self.runs = Counter("device_runs", "Runs, by the device's number.", ["model", "device"], **common)
-        self.answers = Counter(
-            "answers", "Of a model's calls, by what ran them.", ["model", "engine"], **common
+        self.runs = _Counters(registry, "device_runs", "Runs, by the device's number.", "model", "device")
+        self.answers = _Counters(
+            registry, "answers", "Of a model's calls, by what ran them.", "model", "engine"
         )
         self.queued = Gauge("queue_depth", "Requests that wait or run.", ["model", "waiting_for"], **common)
         self.compiles = Counter(
             "compiles", "Executables that the server had the pool make.", ["model"], **common
         )
-        self.hits = Counter("cache_hits", "Executables found ready, and where.", ["model", "cache"], **common)
+        self.hits = _Counters(registry, "cache_hits", "Executables found ready, and where.", "model", "cache")
         self.loaded = Gauge("loaded_bytes", "Weights and executables in memory.", **common)
         self._versions: dict[str, VersionMetrics] = {}
 
@@ -70,21 +70,20 @@ class VersionMetrics:
         self.version, name = version, version.model
         self._seconds = metrics.seconds.of(name)
         self._rows = metrics.rows.labels(name).observe
-        self._on_device = cache(lambda replica: metrics.runs.labels(name, replica).inc)
-        self._by_engine = cache(lambda engine: metrics.answers.labels(name, engine).inc)
+        self._metrics = metrics
         self.compiles = metrics.compiles.labels(name)
-        self.in_memory, self.in_pool = (metrics.hits.labels(name, cache) for cache in ("memory", "pool"))
+        self.in_memory, self.in_pool = (metrics.hits[name, cache] for cache in ("memory", "pool"))
         self.traffic = Traffic()
         self._sums, self._count, self._inferences, self._last = [0.0] * len(STAGES), 0, 0, 0.0
         self._failures, self._failed_seconds = 0, 0.0
         self._runs: Counts[int] = Counts()
         self._run_seconds: dict[int, float] = {}
 
-    def answered(self, engines: Iterable[str], *seconds: float) -> None:
+    def answered(self, engines: str, *seconds: float) -> None:
         """One figure for each of `STAGES`."""
         self.traffic.answered(seconds[-1])
-        for engine in engines:
-            self._by_engine(engine)()
+        for engine in engines.split(",") if engines else ():
+            self._metrics.answers[self.version.model, engine].count += 1
         self._count, self._last = self._count + 1, time.time()
         for stage, value in enumerate(seconds):
             self._sums[stage] += value
@@ -96,7 +95,7 @@ class VersionMetrics:
         self._failures, self._failed_seconds = self._failures + 1, self._failed_seconds + seconds
 
     def ran(self, rows: int, seconds: float, replica: int) -> None:
-        self._on_device(replica)()
+        self._metrics.runs[self.version.model, replica].count += 1
         self._inferences += rows
         self._runs[rows] += 1
         self._run_seconds[rows] = self._run_seconds.get(rows, 0) + seconds
@@ -124,6 +123,29 @@ class VersionMetrics:
 
 def _duration(count: int, seconds: float) -> dict[str, int]:
     return {"count": count, "ns": int(seconds * 1e9)}
+
+
+@dataclass(slots=True)
+class Count:
+    count: int = 0
+
+
+class _Counters(Collector):
+    """By their labels' values. Every request adds to several, and a `Counter` takes a lock for each."""
+
+    def __init__(self, registry: CollectorRegistry, name: str, meaning: str, *labels: str) -> None:
+        self._name, self._meaning, self._labels = f"tapwise_{name}", meaning, labels
+        self._counts: dict[tuple[object, ...], Count] = {}
+        registry.register(self)
+
+    def __getitem__(self, values: tuple[object, ...]) -> Count:
+        return self._counts.get(values) or self._counts.setdefault(values, Count())
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
+        for values, each in list(self._counts.items()):
+            family.add_metric([*map(str, values)], each.count)
+        yield family
 
 
 class _Latencies(Collector):

@@ -11,6 +11,8 @@ from tapwise_lowering.ir.dtypes import DType
 
 _ALIGNMENT = 64
 """XLA takes a buffer so aligned as it is, and copies any other."""
+_QUICKER_JOINED = 1 << 16
+"""Bytes, up to which that second copy costs less than aligning."""
 
 
 class Chunks:
@@ -72,6 +74,8 @@ def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> NDArray[Any]:
     dtype, at = tensors[0].dtype, 0
     size = math.prod(shape) * dtype.itemsize
     parts = [p for t in tensors for p in (t.chunks.parts if isinstance(t, Payload) else [bytes_of(t)])]
+    if size <= _QUICKER_JOINED:
+        return np.frombuffer(b"".join(parts).ljust(size, b"\0"), dtype).reshape(shape)
     spare = np.empty(size + _ALIGNMENT, np.uint8)
     flat = spare[-spare.ctypes.data % _ALIGNMENT :][:size]
     view = flat.data

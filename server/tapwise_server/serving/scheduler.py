@@ -7,7 +7,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tapwise_export.errors import DoesNotFitError, TooLargeError
 from tapwise_export.format.storage import Arrays
@@ -37,12 +37,8 @@ class RequestContext:
     """By when its run must have started, on the monotonic clock."""
     waited: float = 0
     computed: float = 0
-    engines: set[str] = field(default_factory=set)
-    """Those that ran it. Its files or tiles may straddle the end of a compile."""
-
-    @property
-    def engine(self) -> str:
-        return ",".join(sorted(self.engines))
+    engine: str = ""
+    """Those that ran it, between commas. Its files or tiles may straddle the end of a compile."""
 
 
 class QueueSlot:
@@ -84,7 +80,8 @@ class Scheduler:
         return QueueSlot(depths, queue)
 
     async def model(self, reference: str, wanted: str | None, context: RequestContext) -> ServedModel:
-        version = await self._models.resolve(reference, wanted)
+        known = self._models.lookups.at_hand((reference, wanted))
+        version = known or await self._models.resolve(reference, wanted)
         if (model := self._models.answering((reference, wanted), version)) is None:
             started = time.monotonic()
             with self.slot(version.model, "load"):
@@ -100,13 +97,14 @@ class Scheduler:
     ) -> Arrays:
         arrived = time.monotonic()
         if loaded := model.find(key) or _padded(model, key):
-            model.metrics.in_memory.inc()
+            model.metrics.in_memory.count += 1
             work = await self._in_turn(model, key, loaded, inputs, context)
         else:
             work = await self._at_new_shape(model, key, inputs, context)
         context.waited += work.started_at - arrived
         context.computed += work.ended_at - work.started_at
-        context.engines.add(work.loaded.engine)
+        engine, before = work.loaded.engine, context.engine
+        context.engine = ",".join(sorted({*before.split(","), engine})) if before else engine
         return work.done.result()
 
     async def _at_new_shape(

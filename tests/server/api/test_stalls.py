@@ -40,7 +40,7 @@ def test_each_kind_of_stall_is_ended(tmp_path, serve):
     ]
     refused = connect(api, begun("/nowhere", 99, b"{"))
     assert b" 404 " in refused.recv(1000)
-    refused.sendall(b"more")  # this stops uvicorn's own timer
+    refused.sendall(b"more")  # the connection is no longer a silent one
     assert until_closed(silent) == b""
     assert b"--header-seconds" in until_closed(half)
     for answer in map(until_closed, bodies):

@@ -73,7 +73,7 @@ class Calls:
                 except Exception:
                     model.metrics.failed(time.monotonic() - arrived)
                     raise
-            await exchange.answer(answer)
+            await exchange.answer(answer, (b"tapwise-engine", context.engine.encode()))
         finally:
             exchange.release(self.budget)
 
@@ -110,13 +110,12 @@ class Calls:
             ran = time.monotonic()
         else:
             ran, answer = await self._of_tensors(model, verb, request, content, context)
-        answer = Answer(answer.parts, [*answer.headers, (b"tapwise-engine", context.engine.encode())])
         if encoding := exchange.wanted_encoding():
             answer = await self._aside(answer.compressed, encoding)
         now = time.monotonic()
         decoding = max(0, ran - arrived - context.waited - context.computed)
         model.metrics.answered(
-            context.engines, decoding, context.waited, context.computed, now - ran, now - arrived
+            context.engine, decoding, context.waited, context.computed, now - ran, now - arrived
         )
         if tracing.tracer is not None:
             about = {"model": model.version.model, "version": model.version.version, "engine": context.engine}

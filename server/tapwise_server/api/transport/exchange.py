@@ -52,9 +52,9 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, made_id: str) -> None:
         self.scope, self._receive, self._send = scope, receive, send
-        self.connection = Connection.of(scope)
+        self.connection, self.task = Connection.of(scope), asyncio.current_task()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.header(_ID)
+        given = self.header(_ID) if _ID in self.headers else None
         self.id = (
             given if given and len(given) <= 128 and given.isascii() and given.isprintable() else made_id
         )
@@ -89,6 +89,11 @@ class Exchange:
 
     async def read(self, limit: int, budget: Budget) -> Chunks:
         """Call `release` afterwards, whatever happens."""
+        if self.connection and (body := self.connection.whole_body(self.scope)) is not None:
+            self._has_body, self.received = True, len(body)
+            check_size(len(body), limit, "--max-body-mb")
+            self.hold(len(body), budget)
+            return Chunks([body] if body else [])
         expected, parts = int(self.headers.get(b"content-length", 0)), []
         while True:
             check_size(max(expected, self.held), limit, "--max-body-mb")
@@ -123,9 +128,10 @@ class Exchange:
         named = self.headers.get(b"accept-encoding")
         return _ENCODINGS.get(named.strip().lower()) if named else None
 
-    async def answer(self, answer: Answer) -> None:
+    async def answer(self, answer: Answer, *more: tuple[bytes, bytes]) -> None:
+        """With `more` headers."""
         size = sum(map(len, answer.parts))
-        headers = [*answer.headers, (b"content-length", b"%d" % size), (_ID, self.id.encode())]
+        headers = [*answer.headers, *more, (b"content-length", b"%d" % size), (_ID, self.id.encode())]
         self.status, connection = 200, self.connection
         if take := self.scope.get(WHOLE_ANSWER):
             take(Answer(answer.parts, headers))
@@ -148,7 +154,7 @@ class DisconnectWatch:
 
     def __init__(self, exchange: Exchange) -> None:
         """For a request whose body has been read."""
-        self._exchange, self._is_lost, self._task = exchange, False, asyncio.current_task()
+        self._exchange, self._is_lost, self._task = exchange, False, exchange.task
 
     def __enter__(self) -> None:
         if (connection := self._exchange.connection) is None:
