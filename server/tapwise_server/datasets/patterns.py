@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import random
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +17,11 @@ from tapwise_server.datasets.splits import File
 MAX_LENGTH = 500
 _FOLDERS, _FAMILIES = 24, 48
 """Only the largest are considered."""
+_SAMPLE = 128
 _RAREST = 12
 """An ending that fewer than one file in this many have is part of a case's name, and no role."""
 _LAST_WORD = re.compile(r"(?:^|[-_. ])[^-_. ]*[^\W\d_][^-_. ]*$")
+_LAST_TWO_WORDS = re.compile(r"(?:[-_][^\W\d_]+){2}$")
 _FIRST_WORD = re.compile(r"([^\W\d_]+)([-_. \d])")
 _LETTERS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
@@ -43,6 +46,12 @@ class Family:
         """Those in every path: `gt`, `fine`, `label` and `ids`, say."""
         paths = (stem(file.path) for file in [*self.files[:: len(self.files) // 32 + 1], self.files[-1]])
         return frozenset.intersection(*map(words_in, paths))
+
+    @cached_property
+    def words_by_file(self) -> dict[str, frozenset[str]]:
+        """Of a sample. It is drawn at random, since a case's files take turns in a listing."""
+        drawn = random.Random(0).sample(self.files, min(len(self.files), _SAMPLE))
+        return {file.name: words_in(stem(file.path)) for file in drawn}
 
     def without(self, other: "Family") -> "Family":
         return Family(
@@ -116,6 +125,12 @@ def _ending(name: str) -> str | None:
     return "*[0-9].*" if own[-1:].isdigit() else None
 
 
+def _longer_ending(name: str) -> str | None:
+    """It tells `a_endo_mask` from `a_endo_color_mask`."""
+    found = _LAST_TWO_WORDS.search(stem(name))
+    return found and f"*{found[0]}.*"
+
+
 def _suffix(name: str) -> str | None:
     return f"*{suffix.lower()}" if (suffix := name[len(stem(name)) :]) else None
 
@@ -125,4 +140,4 @@ def _beginning(name: str) -> str | None:
     return found and f"{found[1]}{'[0-9]' if found[2].isdigit() else found[2]}*"
 
 
-_MARKS: tuple[Callable[[str], str | None], ...] = (_ending, _suffix, _beginning)
+_MARKS: tuple[Callable[[str], str | None], ...] = (_ending, _suffix, _beginning, _longer_ending)

@@ -110,7 +110,7 @@ def _columns(families: list[Family], x: Family | None, y: Family | None) -> list
         return pairing.match(side(a), side(b)).quality
 
     couples = list(product([x] if x else families, [y] if y else families))
-    named = [(a, b) for a, b in couples if (b.words - a.words) & _LABEL_WORDS]
+    named = [(a, b) for a, b in couples if _is_named_as_label(b, a)]
     if not (anchor := _best(named, families, quality) or _best(couples, families, quality)):
         raise NoPairsError(
             f"no files of the dataset pair up by name as inputs and labels. It has {_listed(families)}. "
@@ -127,6 +127,14 @@ def _columns(families: list[Family], x: Family | None, y: Family | None) -> list
         if is_aligned and all(family.names.isdisjoint(column.names) for column in columns):
             columns.append(family)
     return [c if c in (x, y) else _whole_folder(c, families, columns) for c in columns]
+
+
+def _is_named_as_label(y: Family, x: Family) -> bool:
+    """By a word that most of `x` lacks. A scene's folder holds labels too, which may pair with another's."""
+    if not (words := (y.words - x.words) & _LABEL_WORDS):
+        return False
+    others = [own for name, own in x.words_by_file.items() if name not in y.names]
+    return any(2 * sum(word in own for own in others) <= len(others) for word in words)
 
 
 def _best(
@@ -224,7 +232,7 @@ class _Choice:
             own = _TASK_WORDS.get(self._wanted.task or "masks", frozenset())
             is_other_task = bool(words & (_LABEL_WORDS - _TRUTH_WORDS - own)) and not words & own
             is_truth = bool(words & _TRUTH_WORDS) or column.pattern.lower() in _USUAL_FOLDERS
-            return 2, not words & _EXTRA_WORDS, not is_other_task, is_truth
+            return 2, not words & (_EXTRA_WORDS | {"rgb"}), not is_other_task, is_truth
         if words & _INPUT_WORDS:
             return (0,)
         if self._wanted.task == "images":

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -85,6 +86,14 @@ LAYOUTS = {
             "drawn gtFine/train/{city}/{city}_{n:06}_gtFine_color.png gtFine/val/a/{n}_gtFine_color.png",
             "mask gtFine/train/{city}/{city}_{n:06}_gtFine_instanceIds.png",
         ],
+    ),
+    "KITTI": (
+        ["x training/image_2/{n:06}_10.png", "y training/semantic/{n:06}_10.png"],
+        ["drawn training/semantic_rgb/{n:06}_10.png", "mask training/instance/{n:06}_10.png"],
+    ),
+    "CholecSeg8k": (
+        ["x video_{city}/frame_{n}_endo.png", "y video_{city}/frame_{n}_endo_mask.png"],
+        ["drawn video_{city}/frame_{n}_endo_color_mask.png"],
     ),
     "ADE20K": (
         [
@@ -426,3 +435,22 @@ def test_show_gives_the_same_for_a_folder_and_for_its_upload(tmp_path, serve):
     assert json.loads(show(dataset, "--url", url, "--json")) == report
     stored = (tmp_path / "data/store/datasets" / dataset).read_bytes()
     assert (b"val.txt" in stored, b"private.csv" in stored, b"notes.txt" in stored) == (True, False, False)
+
+
+@pytest.mark.parametrize("scenes", [1, 2, 3, 5])
+@pytest.mark.parametrize(
+    "templates",
+    [
+        "leftImg8bit/train/{s}/{s}_{n:06}_19_leftImg8bit.png gtFine/train/{s}/{s}_{n:06}_19_gtFine_*.png",
+        "{s}/rgb/{s}_{n:03}.png {s}/gt/{s}_{n:03}_*.png",
+        "images/{s}/{n:03}.png annotations/{s}/{n:03}_*.png",
+    ],
+)
+def test_a_few_scenes_whose_frames_are_numbered_alike_do_not_pair_with_each_other(find, templates, scenes):
+    files, wanted = {}, set()
+    for s, n in product(["ulm", "bonn", "jena", "kiel", "hof"][:scenes], range(9)):
+        x, y = templates.format(s=s, n=n).split()
+        kinds = {"labelIds": MASK, "instanceIds": MASK, "color": KINDS["drawn"]}
+        files |= {x: PHOTO} | {y.replace("*", kind): data for kind, data in kinds.items()}
+        wanted.add((x, y.replace("*", "labelIds")))
+    assert pairs(find(files)) == {"train": wanted}
