@@ -49,11 +49,11 @@ def _smp(name, encoder="resnet18"):
     return Architecture("segmentation_models_pytorch", build, (3, 128, 128), any_size=True)
 
 
-def _torchvision(name, side=128, **options):
+def _torchvision(name, side=128, input="x", **options):
     def build(models):
         return models.get_model(name, weights=None, **options)
 
-    return Architecture("torchvision.models", build, (3, side, side), any_size="weights_backbone" in options)
+    return Architecture("torchvision.models", build, (3, side, side), input, "weights_backbone" in options)
 
 
 def _monai(name, *args, shape=(1, 32, 32, 32), input="x", any_size=True, **options):
@@ -100,7 +100,7 @@ ARCHITECTURES = {
     "torchvision/shufflenet_v2": _torchvision("shufflenet_v2_x0_5"),
     "torchvision/squeezenet": _torchvision("squeezenet1_1"),
     "torchvision/swin_v2": _torchvision("swin_v2_t"),
-    "torchvision/lraspp": _segmenter("lraspp_mobilenet_v3_large"),
+    "torchvision/lraspp": _segmenter("lraspp_mobilenet_v3_large", input="input"),
     "torchvision/deeplabv3": _segmenter("deeplabv3_mobilenet_v3_large"),
     "monai/unet": _monai("UNet", 3, 1, 2, (8, 16, 32), (2, 2), num_res_units=2),
     "monai/attention_unet": _monai("AttentionUnet", 3, 1, 2, (8, 16, 32), (2, 2)),
@@ -111,7 +111,7 @@ ARCHITECTURES = {
     "monai/unetr": _monai("UNETR", 1, 2, 32, 8, 96, 192, 3, input="x_in", any_size=False),
     "transformers/beit": _transformers("Beit", use_relative_position_bias=True, **_SMALL_VIT),
     "transformers/bit": _transformers("Bit", side=128, depths=[1, 1, 1, 1]),
-    "transformers/cvt": _transformers("Cvt", depth=[1, 1, 2]),
+    "transformers/cvt": _transformers("Cvt", depth=[1, 2, 3]),
     "transformers/deit": _transformers("DeiT", **_SMALL_VIT),
     "transformers/focalnet": _transformers("FocalNet"),
     "transformers/glpn": _transformers("GLPN", "ForDepthEstimation", 128),
