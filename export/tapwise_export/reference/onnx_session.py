@@ -2,9 +2,13 @@
 
 import ctypes
 import json
+import os
+import pickle
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -65,8 +69,32 @@ class Session:
         self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         metadata = {} if as_named_in_file else self._session.get_modelmeta().custom_metadata_map
         self._renamed = json.loads(metadata.get(RENAMED, "{}"))
+        self._made_from, self._trying = (path, optimized), threading.Lock()
+        self._survives: dict[frozenset[tuple[str, int]], bool] = {}
 
     def run(self, inputs: Arrays) -> Arrays:
+        if not all(map(np.size, inputs.values())):
+            self._check_survival(inputs)
+        return self._run(inputs)
+
+    def _check_survival(self, inputs: Arrays) -> None:
+        """Some kernels, such as Einsum's, divide by an empty axis's size, and that kills the process."""
+        empty = frozenset(
+            (name, n) for name, x in inputs.items() for n, size in enumerate(x.shape) if not size
+        )
+        with self._trying:
+            if empty not in self._survives:
+                child = subprocess.run(
+                    [sys.executable, "-m", __name__],
+                    input=pickle.dumps((self._made_from, dict(inputs))),
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    capture_output=True,
+                )
+                self._survives[empty] = child.returncode == 0
+        if not self._survives[empty]:
+            raise ExportError("a trial in another process crashed on an input with an empty axis")
+
+    def _run(self, inputs: Arrays) -> Arrays:
         names = [output.name for output in self._session.get_outputs()]
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         feeds = {name: _to_ort(array) for name, array in arrays.items()}
@@ -108,3 +136,10 @@ def _to_numpy(value: Any) -> NDArray[Any]:
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
+
+
+if __name__ == "__main__":
+    _made_from, _inputs = pickle.load(sys.stdin.buffer)
+    _session = Session(*_made_from)
+    with suppress(Exception):  # the caller's own run raises it
+        _session._run(_inputs)

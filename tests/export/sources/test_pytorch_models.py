@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tapwise
+from tapwise_export.runtime.onnx_runtime import OnnxRuntimeEngine
 from tests.support.references import (
     FORMS,
     Call,
@@ -235,3 +236,30 @@ def test_a_random_op_in_eval_mode_is_named(export):
 def test_a_sparse_tensor_is_refused(export):
     with pytest.raises(tapwise.UnsupportedError, match=r"sparse_coo.*to_dense"):
         export(Call(torch.sum), torch.eye(2).to_sparse())
+
+
+class Rolling(nn.Module):
+    def forward(self, x):
+        return x.roll((-3, 9, 4), (2, 3, 1)) + x.roll(2, -1), x.roll(1, 0), x.roll(5)
+
+
+def test_a_roll_needs_a_gather_only_along_a_dynamic_axis_or_none(export):
+    bundle = export(Rolling(), noise(2, 4, 5, 7), dynamic={"x": {0: "batch"}})
+    assert_plainly_verified(bundle)
+    assert sum(node.op == "aten.cat.default" for node in bundle.graph.nodes) == 3
+    x = noise(5, 4, 5, 7)
+    for actual, expected in zip(bundle.run({"x": x}).values(), Rolling()(torch.tensor(x)), strict=True):
+        assert torch.equal(torch.tensor(actual), expected)
+
+
+class Scores(nn.Module):
+    def forward(self, x):
+        return torch.einsum("bhxd,bhyd->bhxy", x, x)
+
+
+def test_an_empty_batch_that_kills_onnx_runtime_runs_on_xla_alone(export):
+    bundle = export(Scores(), noise(2, 3, 4, 5), dynamic={"x": {0: "batch"}})
+    assert_plainly_verified(bundle)
+    assert bundle.run({"x": noise(0, 3, 4, 5)})["output"].shape == (0, 3, 4, 4)
+    with pytest.raises(tapwise.TapwiseError, match="crashed on an input with an empty axis"):
+        OnnxRuntimeEngine(bundle).run({"x": noise(0, 3, 4, 5)}, 0)

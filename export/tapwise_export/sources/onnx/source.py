@@ -1,7 +1,9 @@
 """An ONNX model as a `Source`. ONNX Runtime gives the numbers that every form must match."""
 
 import tempfile
+import weakref
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -105,6 +107,8 @@ class OnnxSource(Source):
 
 
 def _load_reference(model: ir.Model) -> Reference:
-    with tempfile.TemporaryDirectory() as folder:
-        save(model, Path(folder) / "model.onnx")
-        return Reference(Path(folder) / "model.onnx")
+    with ExitStack() as held:
+        save(model, path := Path(held.enter_context(tempfile.TemporaryDirectory())) / "model.onnx")
+        reference = Reference(path)
+        weakref.finalize(reference, held.pop_all().close)  # its trial of an empty input reads the file again
+        return reference
