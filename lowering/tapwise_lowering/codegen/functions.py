@@ -13,6 +13,7 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves a whole number, which is then the sum's lowest bits."""
+_EXP = [1 / math.factorial(k) for k in range(8)]
 _ERF_IS_ONE = 3.925
 # A minimax fit of erf(x) / x in x², up to there.
 _ERF_ABOVE = (1.12837911, 0.189987868, 0.0515315421, 0.00359156285, 0.000230484322)
@@ -29,14 +30,17 @@ def _clamped(x: Float, low: float, high: float) -> Float:
     return (x > high).select(high, x)
 
 
-def _reduced(x: Float) -> tuple[Int, Float]:
-    """n and p, where exp(x) = 2ⁿ(1 + p)."""
+def _split(x: Float) -> tuple[Int, Float]:
+    """n and r, where exp(x) = 2ⁿ exp(r)."""
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    return shifted.as_int(), (rest * rest).fma(
-        _polynomial(rest, [1 / math.factorial(k) for k in range(2, 8)]), rest
-    )
+    return shifted.as_int(), n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+
+
+def _reduced(x: Float) -> tuple[Int, Float]:
+    """n and p, where exp(x) = 2ⁿ(1 + p)."""
+    n, rest = _split(x)
+    return n, (rest * rest).fma(_polynomial(rest, _EXP[2:]), rest)
 
 
 def _power_of_two(n: Int) -> Float:
@@ -55,6 +59,12 @@ def expm1(x: Float) -> Float:
     n, p = _reduced(_clamped(x, -20, 89))
     half = _power_of_two(n - 1)
     return (abs(x) < 2**-25).select(x, p.fma(half, half - 0.5) * 2)
+
+
+def logistic(x: Float) -> Float:
+    """Shorter than by `exp`, since 2¹²⁸ may overflow here: the result is then zero."""
+    n, rest = _split(_clamped(-x, -20, 89))
+    return 1 / _polynomial(rest, _EXP[:7]).fma(_power_of_two(n), 1)
 
 
 def tanh(x: Float) -> Float:
@@ -103,7 +113,7 @@ COSTLY: dict[str, Callable[..., Any]] = {
     "expm1": expm1,
     "log": log,
     "log1p": log1p,
-    "logistic": lambda x: 1 / (exp(-x) + 1),
+    "logistic": logistic,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "tanh": tanh,
 }
