@@ -60,7 +60,14 @@ def _save(name: str, folder: Path) -> None:
 
 
 def _saved(folder: Path) -> Any:
-    return import_module("torch").load(folder / "case.pt", weights_only=False)
+    torch = import_module("torch")
+    case = torch.load(folder / "case.pt", weights_only=False)
+    for part in case[0].modules():
+        # transformers notes which outputs a class has only when one is constructed.
+        if hasattr(part, "can_record_outputs"):
+            with torch.device("meta"):
+                type(part)(part.config)
+    return case
 
 
 def _with_tapwise(_: str, folder: Path, quick: bool = False) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from tapwise_export.format.storage import Arrays
 from tapwise_export.format.stored_bundle import StoredBundle
 from tapwise_export.media.processing import Processing, Suggested, merged
 from tapwise_export.media.spec import ProcessingSpec
+from tapwise_export.overlap import together
 from tapwise_export.sources.axes import apply_limits
 from tapwise_export.sources.onnx.engine import OnnxRuntimeModel
 from tapwise_export.sources.options import FORMATS, Options
@@ -34,7 +35,7 @@ from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.ir.signature import check_names
 
 _NOT_ASKED = Status("absent", "not among the formats asked for")
-_ONNX_STAGE = "Writing and checking the ONNX file"
+_NO_ONNX = onnx_check.Converted(_NOT_ASKED.reason, {})
 
 
 @collecting_rarely()
@@ -89,42 +90,31 @@ def _write(source: Source, folder: Path, options: Options, unfinished: StoredBun
         early = early.without_sizes()
         ProcessingSpec.of(early, capture.graph, capture.traced)
     verifier = Verifier(source, capture, options.tolerance)
-    onnx_model: onnx_check.Converted | None = None
-    if "onnx" in options.formats:
-        stage(_ONNX_STAGE)
-        onnx_model = onnx_check.convert(verifier)
 
-    stage("Comparing XLA with the source")
-    graph, xla = verifier.graph(options.fast_math, options.quick)
+    stage("Comparing XLA with the source, and converting to ONNX")
+    (graph, xla), onnx_model = together(
+        lambda: verifier.graph(options.fast_math, options.quick),
+        lambda: onnx_check.convert(verifier) if "onnx" in options.formats else _NO_ONNX,
+    )
     processing = bundle.complete_processing(processing, graph, verifier.sample.sizes)
-    batching = rows.check(graph, source.sample, verifier.sample.sizes, source.run)
+
+    stage("Writing and checking the files" + ", the gradients and training mode" * (not options.quick))
+    # ONNX Runtime's memory is given up first. Then the longest chain of compiles goes before the others.
+    onnx, (modules, files, gradients), (capture, train_graph, training), batching = together(
+        lambda: onnx_check.write_and_check(verifier, onnx_model, folder / ONNX),
+        lambda: _write_stablehlo(verifier, graph, folder, options),
+        lambda: (capture, None, completion.LEFT_OUT) if options.quick else _add_training(verifier, folder),
+        lambda: rows.check(graph, source.sample, verifier.sample.sizes, source.run),
+    )
     graph = replace(graph, separate_rows=batching.state == "verified")
     bundle.write_graph(folder, graph)
-
-    statuses, initializers = {"xla": xla, "onnx": _NOT_ASKED}, dict[str, str]()
-    if onnx_model is not None:
-        stage(_ONNX_STAGE)
-        statuses["onnx"] = onnx_check.write_and_check(verifier, onnx_model, folder / ONNX)
-        initializers = onnx_model.initializers
-        del onnx_model
-    modules, files, gradients = {"stablehlo": _NOT_ASKED}, list[StableHloFile](), Arrays()
-    if "stablehlo" in options.formats and options.quick:
-        modules = {"stablehlo": completion.LEFT_OUT}
-    elif "stablehlo" in options.formats:
-        stage("Writing and checking the StableHLO files")
-        modules, files, gradients = _write_stablehlo(verifier, graph, folder)
-
-    train_graph, training = None, completion.LEFT_OUT
-    if not options.quick:
-        stage("Capturing training mode")
-        capture, train_graph, training = _add_training(verifier, folder)
     manifest = bundle.new_manifest(
         graph,
-        statuses | modules | {"training": training, rows.STATUS: batching},
+        {"xla": xla, "onnx": onnx} | modules | {"training": training, rows.STATUS: batching},
         source.versions,
         verifier.widest_tolerance,
         weights=capture.roles,
-        onnx_initializers=initializers,
+        onnx_initializers=onnx_model.initializers,
         stablehlo=files,
         train_graph=train_graph,
         processing=processing,
@@ -153,32 +143,46 @@ def _with_classes(
 
 
 def _write_stablehlo(
-    verifier: Verifier, graph: Graph, folder: Path
+    verifier: Verifier, graph: Graph, folder: Path, options: Options
 ) -> tuple[dict[str, Status], list[StableHloFile], Arrays]:
     """Each module's status, the files, and the verified gradients for the sample."""
-    statuses, reference = dict[str, Status](), Arrays()
+    if "stablehlo" not in options.formats:
+        return {"stablehlo": _NOT_ASKED}, [], {}
+    if options.quick:
+        return {"stablehlo": completion.LEFT_OUT}, [], {}
     capture, sizes = verifier.capture, verifier.sample.sizes
     forward = stablehlo.lower_all(Program(graph, capture.roles), sizes)
     among = [probe for probe in verifier.required if probe.sizes == sizes or not forward.concrete_because]
-    checks = verifier.check("the StableHLO", lambda p: forward.run_on_cpu(capture.weights | p.inputs), among)
-    on_cpu, files = {"forward": Status("verified", checks=checks)}, forward.write(folder)
-    gradients = Gradients.everything(graph, capture.roles)
-    backward = stablehlo.lower_backward(
-        Program(graph, capture.roles, gradients), sizes, forward.concrete_because
+    checks, (backward, backward_files, reference) = together(
+        lambda: verifier.check(
+            "the StableHLO", lambda p: forward.run_on_cpu(capture.weights | p.inputs), among
+        ),
+        lambda: _write_backward(verifier, graph, folder, forward.concrete_because),
     )
-    if isinstance(backward, stablehlo.Modules):
-        on_cpu["backward"], reference = gradient_check.check_backward(
-            verifier, gradients, lambda a: backward.run_on_cpu(capture.weights | a)
-        )
-        files += backward.write(folder)
-    else:
-        statuses["stablehlo/backward"] = Status("absent", backward)
+    on_cpu = {"forward": Status("verified", checks=checks), "backward": backward}
+    files = forward.write(folder) + backward_files
+    statuses = {} if backward_files else {"stablehlo/backward": backward}
     for file in files:
         elsewhere = Status("not run", f"export opens no {file.platform} device")
         statuses[f"stablehlo/{file.platform}-{file.direction}"] = (
             on_cpu[file.direction] if file.platform == "cpu" else elsewhere
         )
     return statuses, files, reference
+
+
+def _write_backward(
+    verifier: Verifier, graph: Graph, folder: Path, concrete_because: str
+) -> tuple[Status, list[StableHloFile], Arrays]:
+    capture = verifier.capture
+    gradients = Gradients.everything(graph, capture.roles)
+    program = Program(graph, capture.roles, gradients)
+    modules = stablehlo.lower_backward(program, verifier.sample.sizes, concrete_because)
+    if isinstance(modules, str):
+        return Status("absent", modules), [], {}
+    status, reference = gradient_check.check_backward(
+        verifier, gradients, lambda arrays: modules.run_on_cpu(capture.weights | arrays)
+    )
+    return status, modules.write(folder), reference
 
 
 def _add_training(verifier: Verifier, folder: Path) -> tuple[Capture, str | None, Status]:

@@ -3,11 +3,14 @@
 tests/export/compat/test_torch.py has a canary for each.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_impls
@@ -20,6 +23,7 @@ __all__ = ["HigherOrderOperator", "OpOverload", "free_unbacked_symbols", "pytree
 
 COMPILED = "_orig_mod"
 """The attribute under which `torch.compile` keeps a module, and so a part of its weights' names."""
+_is_number = sympy.Expr.is_number.fget
 
 
 def schema_of(op: Any) -> Any:
@@ -60,6 +64,18 @@ def guard_slices() -> Iterator[None]:
 
     with mock.patch.object(fake_impls, "_compute_slice_index", decided):
         yield
+
+
+def remembering_numbers() -> AbstractContextManager[Any]:
+    """Every step of arithmetic on a size asks if it is a number, and SymPy walks the whole expression."""
+    return mock.patch.object(sympy.Expr, "is_number", property(cache(_is_number)))
+
+
+def with_decomposer(program: ExportedProgram, decompose: Callable[..., ExportedProgram]) -> ExportedProgram:
+    """A copy for which the ONNX exporter calls `decompose` with its table, and takes the result."""
+    stand_in = copy.copy(program)
+    vars(stand_in)["run_decompositions"] = decompose
+    return stand_in
 
 
 def guard_sources(program: ExportedProgram) -> list[str]:

@@ -4,11 +4,12 @@ import ctypes
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ MissingKernel = ort.capi.onnxruntime_pybind11_state.NotImplemented
 VERSIONS = {"onnxruntime": str(ort.__version__)}
 RENAMED = "tapwise.renamed_outputs"
 """In a file's metadata: its names → the bundle's, for outputs that are named as inputs."""
-_is_bounded = ContextVar("is_bounded", default=False)
+_TRIAL_SECONDS = 120
+_limit = ContextVar[int | None]("limit", default=None)
 _registering = threading.Lock()
 
 
@@ -37,11 +39,11 @@ def arena(limit: int) -> Iterator[None]:
     """
     with _registering:
         _register_arena(limit)
-        before = _is_bounded.set(True)
+        before = _limit.set(limit)
         try:
             yield
         finally:
-            _is_bounded.reset(before)
+            _limit.reset(before)
             _register_arena(limit)  # an empty one, so that the session's memory goes with the session
 
 
@@ -61,7 +63,7 @@ class Session:
         # On a CPU without VNNI, its faster 8-bit products saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
         self._run_options = ort.RunOptions()
-        if _is_bounded.get():
+        if _limit.get():
             options.add_session_config_entry("session.use_env_allocators", "1")
             # Or the blocks that smaller runs left would count against a larger one.
             self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
@@ -69,7 +71,7 @@ class Session:
         self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         metadata = {} if as_named_in_file else self._session.get_modelmeta().custom_metadata_map
         self._renamed = json.loads(metadata.get(RENAMED, "{}"))
-        self._made_from, self._trying = (path, optimized), threading.Lock()
+        self._made_from, self._trying = (path, optimized, _limit.get()), threading.Lock()
         self._survives: dict[frozenset[tuple[str, int]], bool] = {}
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -84,15 +86,27 @@ class Session:
         )
         with self._trying:
             if empty not in self._survives:
-                child = subprocess.run(
-                    [sys.executable, "-m", __name__],
-                    input=pickle.dumps((self._made_from, dict(inputs))),
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    capture_output=True,
-                )
-                self._survives[empty] = child.returncode == 0
+                self._survives[empty] = self._survives_trial(inputs)
         if not self._survives[empty]:
             raise ExportError("a trial in another process crashed on an input with an empty axis")
+
+    def _survives_trial(self, inputs: Arrays) -> bool:
+        """A trial that could not be made raises, and so is not remembered."""
+        problem = "an input with an empty axis could not be tried in another process"
+        try:
+            child = subprocess.run(
+                [sys.executable, "-m", __name__],
+                input=pickle.dumps((*self._made_from, dict(inputs))),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                capture_output=True,
+                timeout=_TRIAL_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise ExportError(f"{problem} within {_TRIAL_SECONDS} s") from None
+        if child.returncode > 0 or child.returncode == -signal.SIGKILL:
+            cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise ExportError(f"{problem}: {cause or 'it was killed'}")
+        return child.returncode == 0
 
     def _run(self, inputs: Arrays) -> Arrays:
         names = [output.name for output in self._session.get_outputs()]
@@ -139,7 +153,8 @@ def _to_numpy(value: Any) -> NDArray[Any]:
 
 
 if __name__ == "__main__":
-    _made_from, _inputs = pickle.load(sys.stdin.buffer)
-    _session = Session(*_made_from)
+    _path, _optimized, _bytes, _inputs = pickle.load(sys.stdin.buffer)
+    with arena(_bytes) if _bytes else nullcontext():
+        _session = Session(_path, _optimized)
     with suppress(Exception):  # the caller's own run raises it
         _session._run(_inputs)

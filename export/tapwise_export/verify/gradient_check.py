@@ -14,6 +14,7 @@ from tapwise_export.compiler.program import Gradients, Program
 from tapwise_export.errors import ExportError, VerificationError
 from tapwise_export.format.manifest import GRAD, GRADIENT_SAMPLES, Check, Status
 from tapwise_export.format.storage import Arrays
+from tapwise_export.overlap import started
 from tapwise_export.reference import gradient_samples
 from tapwise_export.reference.comparison import TOLERANCES, compare, relative_error
 from tapwise_export.verify import divergence, finite_differences, widening
@@ -39,13 +40,14 @@ def check_backward(
     if not isinstance(source, Differentiable):
         return finite_differences.check_backward(verifier, gradients, form)
     grads = _noise(probe.expected, gradients.of)
-    try:
-        expected = source.gradients(probe.inputs, grads, gradients.wrt)
-    except ExportError as error:
-        return Status("not run", str(error)), {}
-    give_back()
     incoming = {GRAD + name: grad for name, grad in grads.items()}
-    actual = form(probe.inputs | incoming)
+    with started(form, probe.inputs | incoming) as ours:
+        try:
+            expected = source.gradients(probe.inputs, grads, gradients.wrt)
+        except ExportError as error:
+            return Status("not run", str(error)), {}
+        give_back()
+        actual = ours()
     reference = incoming | {
         GRADIENT_SAMPLES + name: values for name, values in gradient_samples.of(actual).items()
     }
@@ -54,7 +56,7 @@ def check_backward(
         return Status("verified", checks=[check]), reference
     except VerificationError as error:
         gap, mismatch = max(relative_error(actual[name], expected[name]) for name in expected), str(error)
-    del actual, expected  # each is as large as the weights
+    del actual, expected, ours  # each is as large as the weights
     give_back()
     return _without_rounding(source, verifier, gradients, mismatch, gap), reference
 
@@ -92,10 +94,10 @@ def _widened_graph(source: Differentiable, verifier: Verifier, gradients: Gradie
     """This spares a second capture, unless the model names float32 itself."""
     probe = verifier.sample
     inputs, grads = widening.arrays(probe.inputs), widening.arrays(_noise(probe.expected, gradients.of))
-    expected = source.in_float64().gradients(inputs, grads, gradients.wrt)
-    give_back()
-    actual = _backward(widening.capture(verifier.capture), inputs, grads, gradients.wrt)
-    return compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
+    with started(_backward, widening.capture(verifier.capture), inputs, grads, gradients.wrt) as actual:
+        expected = source.in_float64().gradients(inputs, grads, gradients.wrt)
+        give_back()
+        return compare("the backward pass", actual(), expected, {}, TOLERANCES["float64"])
 
 
 def _check_in_float64(source: Differentiable, verifier: Verifier, gradients: Gradients) -> tuple[str, Check]:

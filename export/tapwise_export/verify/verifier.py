@@ -1,7 +1,7 @@
 """Compares the graph with its source, and finds the shapes at which the two agree."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from tapwise_export.compiler.local import LocalCompiler, run_once
 from tapwise_export.errors import ExportError, VerificationError, summary
 from tapwise_export.format.manifest import Check, Status
 from tapwise_export.format.storage import Arrays
+from tapwise_export.overlap import started
 from tapwise_export.reference import probes
 from tapwise_export.reference.comparison import compare, describe
 from tapwise_export.reference.probes import Probe, Sizes
@@ -54,6 +55,12 @@ def cause_from(search: Callable[[], str]) -> Iterator[None]:
         except Exception as error:  # the mismatch is what the user must see
             found = f"The search for the first node that differs failed: {summary(error, lines=1)}"
         raise VerificationError(f"{mismatch}\n{found}".rstrip()) from None
+
+
+@contextmanager
+def _running(form: Form, among: Sequence[Probe]) -> Iterator[list[tuple[Probe, Callable[[], Arrays]]]]:
+    with ExitStack() as stack:
+        yield [(probe, stack.enter_context(started(form, probe))) for probe in among]
 
 
 @dataclass
@@ -110,9 +117,10 @@ class Verifier:
     ) -> list[Check]:
         """`locate` says where a form that fails parts from the source. By default the graph is searched."""
         checks = []
-        for probe in among:
-            with cause_from(partial(locate or self._locate, probe)):
-                checks.append(self._compare(name, form(probe), probe, found or self.ties))
+        with _running(form, among) as runs:
+            for probe, outputs in runs:
+                with cause_from(partial(locate or self._locate, probe)):
+                    checks.append(self._compare(name, outputs(), probe, found or self.ties))
         return checks
 
     def _compare(self, name: str, actual: Arrays, probe: Probe, found: Ties) -> Check:
@@ -151,10 +159,11 @@ class Verifier:
     def matching(self, name: str, form: Form, among: Sequence[Probe]) -> list[tuple[Probe, Check]]:
         """Those of the optional probes at which a form equals the source."""
         matches = []
-        for probe in among:
-            # Outside its guards a graph may fail in any way; the size just stays refused.
-            with suppress(Exception):
-                matches.append((probe, self._compare(name, form(probe), probe, self.ties)))
+        with _running(form, among) as runs:
+            for probe, outputs in runs:
+                # Outside its guards a graph may fail in any way; the size just stays refused.
+                with suppress(Exception):
+                    matches.append((probe, self._compare(name, outputs(), probe, self.ties)))
         return matches
 
     def guards_admitting(self, verified: Sequence[Probe]) -> tuple[Expr, ...]:
@@ -202,8 +211,9 @@ class Verifier:
         if graph.random:
             boundary.eval_shape(call, capture.weights, list(inputs.values()))  # every rule must still apply
             return Status("not run", "it draws random numbers, so it cannot be compared with the source")
-        result = run_once(call, capture.weights, list(inputs.values()))
-        outputs, buffers = self.source.run_training(inputs)
+        with started(run_once, call, capture.weights, list(inputs.values())) as ours:
+            outputs, buffers = self.source.run_training(inputs)
+            result = ours()
         actual = (
             dict(zip((spec.name for spec in graph.outputs), result.outputs, strict=True)) | result.updates
         )

@@ -1,6 +1,7 @@
 """Canaries: a failure here means that a private part of PyTorch moved, and compat/torch.py must follow."""
 
 import pytest
+import sympy
 import torch
 import transformers
 from torch.export import Dim
@@ -93,3 +94,19 @@ def test_a_configuration_forgets_foreign_kernels():
     assert list(vars(config).values()).count("some/one") == 2
     compat.use_own_kernels(config)
     assert "some/one" not in vars(config).values()
+
+
+def test_the_onnx_exporter_asks_the_program_to_decompose_itself():
+    program, tables = trace(lambda x: x.relu()), []
+    other = trace(lambda x: x.sigmoid()).run_decompositions({})
+    stand_in = compat.with_decomposer(program, lambda table: tables.append(table) or other)
+    written = torch.onnx.export(stand_in, dynamo=True, verbose=False)
+    assert [node.op_type for node in written.model.graph] == ["Sigmoid"]
+    assert (aten.hardsigmoid_backward.default in tables[0], aten.relu.default in tables[0]) == (True, False)
+
+
+def test_remembering_changes_no_answer_of_sympys():
+    size = sympy.Symbol("size")
+    questions = [size + 1, sympy.sqrt(2) + 1, size, sympy.Integer(3)]
+    with compat.remembering_numbers():
+        assert [each.is_number for each in questions * 2] == [False, True, False, True] * 2

@@ -1,5 +1,7 @@
 """What PyTorch models are made of, through a whole export: each format, forward and backward."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -240,13 +242,13 @@ def test_a_sparse_tensor_is_refused(export):
 
 class Rolling(nn.Module):
     def forward(self, x):
-        return x.roll((-3, 9, 4), (2, 3, 1)) + x.roll(2, -1), x.roll(1, 0), x.roll(5)
+        return x.roll((-3, 9, 4), (2, 3, 1)) + x.roll(2, -1), x.roll(x.shape[0] // 2, 0), x.roll(5)
 
 
-def test_a_roll_needs_a_gather_only_along_a_dynamic_axis_or_none(export):
+def test_a_roll_stays_whole_so_that_kernels_read_through_it(export):
     bundle = export(Rolling(), noise(2, 4, 5, 7), dynamic={"x": {0: "batch"}})
     assert_plainly_verified(bundle)
-    assert sum(node.op == "aten.cat.default" for node in bundle.graph.nodes) == 3
+    assert sum(node.op == "aten.roll.default" for node in bundle.graph.nodes) == 4
     x = noise(5, 4, 5, 7)
     for actual, expected in zip(bundle.run({"x": x}).values(), Rolling()(torch.tensor(x)), strict=True):
         assert torch.equal(torch.tensor(actual), expected)
@@ -263,3 +265,12 @@ def test_an_empty_batch_that_kills_onnx_runtime_runs_on_xla_alone(export):
     assert bundle.run({"x": noise(0, 3, 4, 5)})["output"].shape == (0, 3, 4, 4)
     with pytest.raises(tapwise.TapwiseError, match="crashed on an input with an empty axis"):
         OnnxRuntimeEngine(bundle).run({"x": noise(0, 3, 4, 5)}, 0)
+
+
+@pytest.mark.parametrize(("function", "decompositions"), [(torch.softmax, 1), (torch.nn.functional.glu, 2)])
+def test_onnx_shares_captures_decomposition_unless_it_keeps_an_op_whole(export, function, decompositions):
+    decompose = torch.export.ExportedProgram.run_decompositions
+    with mock.patch.object(torch.export.ExportedProgram, "run_decompositions", autospec=True) as spy:
+        spy.side_effect = decompose
+        bundle = export(Call(lambda x: function(x, 1)), noise(2, 4), quick=True)
+    assert (bundle.manifest.formats["onnx"].state, spy.call_count) == ("verified", decompositions)

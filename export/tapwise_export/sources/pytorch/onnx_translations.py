@@ -103,6 +103,22 @@ def _conv3d(*args: Any) -> Any:
     return y if batched else op.Squeeze(y, [0])
 
 
+def _roll(x: Any, shifts: Any, dims: Any = ()) -> Any:
+    """The exporter takes no shift that depends on a dynamic size."""
+    if dims and len(x.shape):
+        return _rolled(x, shifts, dims)
+    return op.Reshape(_rolled(op.Reshape(x, [-1]), shifts, [0]), op.Shape(x), allowzero=True)
+
+
+def _rolled(x: Any, shifts: Any, dims: Any) -> Any:
+    for shift, axis in zip(shifts, dims, strict=True):
+        size = op.Gather(op.Shape(x), [axis])
+        back = _ints(-shift) if isinstance(shift, int) else op.Neg(op.Reshape(shift, [1]))
+        cut = op.Mod(back, op.Max(size, _ints(1)))
+        x = op.Concat(op.Slice(x, cut, size, [axis]), op.Slice(x, [0], cut, [axis]), axis=axis)
+    return x
+
+
 def _lengths(differences: Any, order: float) -> Any:
     """The norm of the last axis."""
     axis, sizes = _ints(-1), op.Abs(differences)
@@ -221,6 +237,7 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "aten.fake_quantize_per_tensor_affine.default": _fake_quantize_per_tensor,
     "aten.fake_quantize_per_tensor_affine.tensor_qparams": _fake_quantize_per_tensor,
     "aten.conv3d.default": _conv3d,
+    "aten.roll.default": _roll,
     "aten.embedding_bag.default": _embedding_bag,
     "aten.embedding_bag.padding_idx": _embedding_bag,
 }

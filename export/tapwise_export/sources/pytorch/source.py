@@ -85,7 +85,7 @@ class TorchSource(Differentiable):
 
     def _capture_inference(self) -> tuple[ExportedProgram, Capture]:
         with self._mode(training=False):
-            program, capture = self._capture(self._specs)
+            program, capture = self._capture(self._specs, training=False)
         if capture.graph.random:
             drawing = filter(nodes.draws, nodes.with_inner(list(program.graph.nodes)))
             raise ExportError(
@@ -113,11 +113,14 @@ class TorchSource(Differentiable):
         with self._mode(training=True):
             if (batched := with_dynamic_batch(self._specs)) != self._specs:
                 with suppress(TapwiseError):  # the model fixes its batch size
-                    return self._capture(batched)
-            return self._capture(self._specs, unless_like=self._inference)
+                    return self._capture(batched, training=True)
+            return self._capture(self._specs, training=True, unless_like=self._inference)
 
     def _capture(
-        self, specs: Sequence[TensorSpec], unless_like: tuple[ExportedProgram, Capture] | None = None
+        self,
+        specs: Sequence[TensorSpec],
+        training: bool,
+        unless_like: tuple[ExportedProgram, Capture] | None = None,
     ) -> tuple[ExportedProgram, Capture]:
         sizes = sizes_in(specs, self.sample)
         traced = {axis: max(size, 2) for axis, size in sizes.items()}  # 0 and 1 would be taken as static
@@ -129,15 +132,18 @@ class TorchSource(Differentiable):
             and program.graph_module.code == unless_like[0].graph_module.code
         ):
             return unless_like
-        capture = convert(tracing.decompose(program), self._flat, specs, traced)
-        return program, replace(
-            capture, graph=detections.with_padding(capture.graph, capture.weights, inputs)
-        )
+        decomposed = tracing.decompose(program)
+        capture = convert(decomposed, self._flat, specs, traced)
+        graph = detections.with_padding(capture.graph, capture.weights, inputs)
+        self._decomposed[training] = decomposed
+        return program, replace(capture, graph=graph)
 
     def to_onnx(self) -> Draft:
         program, capture = self._inference
         refuse_complex(capture.graph)
-        draft = to_onnx.draft(program, stored_tensors(program, self._flat.model)[2])
+        decomposed = self._decomposition(training=False)
+        del self._decomposed[False]  # the exporter changes it
+        draft = to_onnx.draft(program, decomposed, stored_tensors(program, self._flat.model)[2])
         detections.pad_in_onnx(capture.graph, draft.model)
         return draft
 
@@ -160,12 +166,14 @@ class TorchSource(Differentiable):
         return divergence.in_graph(capture, inputs, self.steps(inputs, training), tolerance, platform)
 
     def steps(self, inputs: Arrays, training: bool = False) -> Iterator[Step]:
-        # Decomposed again, which gives the same names, since few models need it.
+        return stepping.steps(self._decomposition(training), inputs)
+
+    def _decomposition(self, training: bool) -> ExportedProgram:
+        """Decomposing again gives the same names."""
+        program, _ = self._training if training else self._inference
         if training not in self._decomposed:
-            self._decomposed[training] = tracing.decompose(
-                (self._training if training else self._inference)[0]
-            )
-        return stepping.steps(self._decomposed[training], inputs)
+            self._decomposed[training] = tracing.decompose(program)
+        return self._decomposed[training]
 
     def values(self, inputs: Arrays, nodes: Collection[str], training: bool) -> Arrays:
         return {

@@ -11,12 +11,22 @@ from torch.export import ExportedProgram
 
 from tapwise_export.compat import torch as compat
 from tapwise_export.errors import ExportError, summary
+from tapwise_export.sources.pytorch.nodes import graph_modules
 from tapwise_export.sources.pytorch.onnx_translations import TRANSLATIONS
 from tapwise_export.sources.pytorch.stepping import steps
-from tapwise_export.sources.pytorch.tracing import tracing
+from tapwise_export.sources.pytorch.tracing import decomposition_table, tracing
 from tapwise_export.writers.onnx.draft import OPSET, Draft, Placeholders
 from tapwise_export.writers.onnx.expansions import EXPANSIONS
 from tapwise_lowering.rules import plugins
+
+_SAME_IN_PARTS = {
+    f"aten.{name}"
+    for name in (
+        *("conv1d", "conv2d", "conv3d", "max_pool2d", "max_pool3d", "layer_norm", "group_norm"),
+        *("softmax", "log_softmax", "relu6", "transpose", "t", "concat", "arange", "zeros", "ones"),
+    )
+}
+"""The exporter would keep these whole, but their parts become the same ONNX nodes."""
 
 
 def _op_named(name: str) -> Any:
@@ -24,7 +34,29 @@ def _op_named(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, library), packet, None), overload, None)
 
 
-def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
+def _ops(program: ExportedProgram) -> set[Any]:
+    targets = (node.target for inner in graph_modules(program.graph_module) for node in inner.graph.nodes)
+    return {op for op in targets if isinstance(op, compat.OpOverload)}
+
+
+def _decomposed_once(program: ExportedProgram, decomposed: ExportedProgram) -> ExportedProgram:
+    """The exporter decomposes a program by its own table, which takes as long as tracing it did.
+
+    This one answers with capture's decomposition instead, wherever the file is as good from that.
+    """
+
+    def run_decompositions(table: Mapping[Any, Any]) -> ExportedProgram:
+        ours = _ops(decomposed)
+        broken_up = (_ops(program) - ours - table.keys()) & decomposition_table().keys()
+        if ours.isdisjoint(table) and {str(op.overloadpacket) for op in broken_up} <= _SAME_IN_PARTS:
+            return decomposed
+        own: ExportedProgram = program.run_decompositions(dict(table))
+        return own
+
+    return compat.with_decomposer(program, run_decompositions)
+
+
+def draft(program: ExportedProgram, decomposed: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
     placeholders = Placeholders()
 
     def translation(name: str, results: int) -> Callable[..., Any]:
@@ -48,7 +80,7 @@ def draft(program: ExportedProgram, stored_names: Mapping[str, str]) -> Draft:
         with tracing():
             # Its optimiser folds batch norm into weights that keep their names, which would spoil a swap.
             result = torch.onnx.export(
-                program,
+                _decomposed_once(program, decomposed),
                 dynamo=True,
                 optimize=False,
                 verbose=False,

@@ -4,9 +4,9 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ def tracing() -> Iterator[None]:
             redirect_stderr(io.StringIO()),
             compat.size_oblivious(),
             compat.guard_slices(),
+            compat.remembering_numbers(),
         ):
             yield
     finally:
@@ -79,22 +80,7 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
 def decomposition_table() -> dict[Any, Any]:
     table: Any = torch.export.default_decompositions()
     more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED if hasattr(torch.ops.aten, name)]
-    found = {**compat.decompositions(more), **table.materialize()}
-    return found | {torch.ops.aten.roll.default: partial(_roll, found[torch.ops.aten.roll.default])}
-
-
-def _roll(otherwise: Callable[..., Any], x: Any, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
-    """As two slices along each fixed axis, which kernels read through. PyTorch's own way is a gather."""
-    if len(shifts) != len(dims) or not x.ndim:
-        return otherwise(x, shifts, dims)
-    for shift, axis in zip(shifts, dims, strict=True):
-        if isinstance(size := x.shape[axis], int) and isinstance(shift, int) and size and shift % size:
-            x = torch.cat(
-                [x.narrow(axis, -(shift % size), shift % size), x.narrow(axis, 0, -shift % size)], axis
-            )
-        else:
-            x = otherwise(x, [shift], [axis])
-    return x
+    return {**compat.decompositions(more), **table.materialize()}
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:

@@ -24,6 +24,7 @@ aten("view", "_unsafe_view", "view_copy")(jnp.reshape)
 aten("permute", "permute_copy")(jnp.transpose)
 aten("unsqueeze")(jnp.expand_dims)
 aten("flip")(lambda x, dims: jnp.flip(x, dims) if x.ndim else x)
+aten("roll")(lambda x, shifts, dims=(): jnp.roll(x, shifts, dims or None) if x.ndim else x)
 aten("repeat")(jnp.tile)
 
 
