@@ -9,8 +9,10 @@ import os
 import tempfile
 import time
 import zipfile
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from tapwise_export.media.batching import MAX_ROWS
 from tapwise_export.media.preprocess import preprocess
 
 SIDE, PHOTO = 96, (160, 120)
-_SAMPLE = 2048
+_SAMPLE = 4096
 
 
 def photos(count: int) -> list[bytes]:
@@ -48,33 +50,37 @@ def classifier(path: Path, width: int) -> Path:
     return tapwise.export(model, sample, path, dynamic=dynamic, formats=[], processing=processing).path
 
 
-def alone(path: Path, count: int) -> tuple[float, float]:
-    """Photos a second: of decoding, and of the model."""
+def alone(path: Path, count: int) -> list[float]:
+    """Seconds a photo: of decoding on all the cores, of decoding on one, and of the model."""
     bundle, files = tapwise.load(path), photos(count)
     spec = bundle.processing_spec
     assert spec is not None
     batch = {"input": preprocess(spec, files[0], "photo").inputs["input"].repeat(MAX_ROWS, 0)}
     bundle.run(batch)
+    seconds = []
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        started = time.perf_counter()
-        sum(threads.map(lambda data: len(preprocess(spec, data, "photo").inputs), files))
-    decoded, runs = time.perf_counter(), max(1, count // MAX_ROWS)
+        for each in (threads.map, map):
+            started = time.perf_counter()
+            sum(each(lambda data: len(preprocess(spec, data, "photo").inputs), files))
+            seconds.append((time.perf_counter() - started) / count)
+    started, runs = time.perf_counter(), max(1, count // MAX_ROWS)
     for _ in range(runs):
         bundle.run(batch)
-    return count / (decoded - started), runs * MAX_ROWS / (time.perf_counter() - decoded)
+    return [*seconds, (time.perf_counter() - started) / (runs * MAX_ROWS)]
 
 
-def job(client: tapwise.Client, worker: psutil.Process, folder: Path, count: int) -> tuple[float, int]:
-    """Photos a second from its start to its end, and its process's peak memory."""
+def job(
+    client: tapwise.Client, workers: Collection[psutil.Process], folder: Path, count: int
+) -> tuple[float, int]:
+    """Photos a second from its start to its end, and the peak memory of its largest process."""
     with zipfile.ZipFile(path := folder / "photos.zip", "w") as archive:
         for number, data in enumerate(photos(count)):
             archive.writestr(f"{number:06}.jpg", data)
     submitted, peak = client.predict_dataset("classifier", client.upload_dataset(path)), 0
     while submitted.refresh().state in ("queued", "running"):
         with suppress(psutil.Error, OSError, IndexError):  # it has just ended
-            peak = max(
-                [peak, *(peak_memory(p.pid) for helper in worker.children() for p in helper.children())]
-            )
+            helpers = [helper for worker in workers for helper in worker.children()]
+            peak = max([peak, *(peak_memory(p.pid) for helper in helpers for p in helper.children())])
         time.sleep(0.25)
     if submitted.wait()["written"] != count:
         raise SystemExit(f"some photos failed: {submitted.data['result']}")
@@ -85,20 +91,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=int, default=20_000)
     parser.add_argument("--width", type=int, default=32, help="Of the model's first layer.")
-    count, width = (given := parser.parse_args()).photos, given.width
+    parser.add_argument("--workers", type=int, default=1)
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        bundle = in_new_process(classifier, (folder := Path(name)) / "classifier", width)
-        decoding, model = in_new_process(alone, bundle, min(count, _SAMPLE))
-        print(f"Photos a second: decoding alone {decoding:,.0f}, the model alone {model:,.0f}")
-        with serving(folder, "--no-worker") as (_, url), working(folder, 1, "--target=cpu") as workers:
+        bundle = in_new_process(classifier, (folder := Path(name)) / "classifier", given.width)
+        time_alone = partial(in_new_process, alone, bundle, min(given.photos, _SAMPLE))
+        with (
+            serving(folder, "--no-worker") as (_, url),
+            working(folder, given.workers, "--target=cpu") as workers,
+        ):
             (client := tapwise.Client(url)).push(bundle, wait=True)
-            (worker,) = workers.values()
-            job(client, worker, folder, MAX_ROWS)  # which compiles
-            print("| Photos | A second | Of the slower | Of both in turn | Peak MiB |\n|---|---|---|---|---|")
-            for photo_count in (count // 10, count):
-                speed, peak = job(client, worker, folder, photo_count)
-                shares = f"{speed / min(decoding, model):.0%} | {speed / decoding + speed / model:.0%}"
-                print(f"| {photo_count:,} | {speed:,.0f} | {shares} | {peak >> 20} |")
+            job(client, workers.values(), folder, MAX_ROWS)  # which compiles
+            print("| Photos | Decoding | On one thread | The model | The job | Of the slower | Peak MiB |")
+            print("|---|---|---|---|---|---|---|")
+            after = time_alone()
+            for count in (given.photos // 10, given.photos):
+                speed, peak = job(client, workers.values(), folder, count)
+                before, after = after, time_alone()  # a shared machine's speed drifts
+                decoding, on_one, model = 1 / np.mean([before, after], axis=0)
+                speeds = " | ".join(f"{each:,.0f}" for each in (count, decoding, on_one, model, speed))
+                print(f"| {speeds} | {speed / min(decoding, model):.0%} | {peak >> 20} |")
 
 
 if __name__ == "__main__":

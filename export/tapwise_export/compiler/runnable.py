@@ -53,7 +53,7 @@ class Executable:
         run = partial(_run, self.main, (*values, *(weights[n] for n in self.direct)))
         if self.workspace:
             run = partial(_in_workspace, run, self.workspace)
-            weakref.finalize(run, workspaces.free_idle)  # this may have been the one that needed so much
+            weakref.finalize(run, workspaces.free_idle, self.workspace)
         return run if self.microbatches == 1 else partial(_in_microbatches, run, self.microbatches)
 
 

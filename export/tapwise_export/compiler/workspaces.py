@@ -1,12 +1,12 @@
 """The memory that generated kernels pass their arrays in. All of a process's executables share it."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tapwise_export import allocator
-
-_ALIGNMENT = 64
-"""XLA takes an array so aligned as it is, and copies any other."""
+from tapwise_export.compiler.alignment import empty_aligned
 
 _idle: list[NDArray[np.float32]] = []
 """At most one for each call that has run beside the others. A list's pop and append need no lock."""
@@ -20,10 +20,17 @@ def take(floats: int) -> NDArray[np.float32]:
         del found
     except IndexError:
         pass
-    spare = np.empty(floats + _ALIGNMENT, np.float32)
-    return spare[-spare.ctypes.data % _ALIGNMENT // spare.itemsize :][:floats]
+    return empty_aligned([floats], np.float32)
+
+
+def free_idle(floats: int) -> None:
+    """Those that were made for an executable that needs just so much."""
+    taken = []
+    with suppress(IndexError):
+        while True:
+            taken.append(_idle.pop())
+    _idle.extend(each for each in taken if len(each) != floats)
 
 
 put_back = _idle.append
-free_idle = _idle.clear
-allocator.caches.append(free_idle)
+allocator.caches.append(_idle.clear)

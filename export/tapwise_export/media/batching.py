@@ -1,6 +1,7 @@
-"""Many files through three stages that overlap: read on threads, compute in batches, and write on threads."""
+"""Many files through three stages that overlap: read, compute in batches, and write."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,10 @@ FEWEST_FILES = 8
 """Fewer are not batched, since a new batch size costs a compile."""
 _THREADS = min(16, max(2, os.cpu_count() or 1))
 _AHEAD_BYTES = 1 << 30
+_LIGHT_BYTES, _QUICK_SECONDS = 2 << 20, 2e-3
+"""Such an item's work is mostly Python's, so threads would only take the lock from each other."""
+_MOST_LATENESS = 0.2
+"""Seconds by which a stage may fall behind `_QUICK_SECONDS` an item before it goes to threads for good."""
 
 
 @dataclass(frozen=True)
@@ -31,28 +36,56 @@ class Stages(Generic[T]):
     """None sends them through `compute` one by one."""
 
 
+class _Stage:
+    """Calls a function on threads. Light items stay on the caller's, for as long as they prove quick."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self._lateness = function, 0.0
+        self.threads = ThreadPoolExecutor(_THREADS, name)
+
+    def start(self, is_light: bool, *arguments: Any) -> Future[Any]:
+        if not is_light or self._lateness > _MOST_LATENESS:
+            return self.threads.submit(self._function, *arguments)
+        done, began = Future[Any](), time.perf_counter()
+        try:
+            done.set_result(self._function(*arguments))
+        except Exception as error:
+            done.set_exception(error)
+        took = min(time.perf_counter() - began, _MOST_LATENESS / 2)  # one pause is not a slow store
+        self._lateness = max(0, self._lateness + took - _QUICK_SECONDS)
+        return done
+
+
 def outcomes(
     items: Iterable[T], stages: Stages[T], within: Callable[[int, int], None] = lambda done, total: None
 ) -> Generator[tuple[T, Any], None, None]:
     """Each item with what `write` gave, or with the exception of a stage. They may come in another order."""
-    readers, writers = (
-        ThreadPoolExecutor(_THREADS, "tapwise-read"),
-        ThreadPoolExecutor(_THREADS, "tapwise-write"),
-    )
-    waiting, ahead = iter(items), 1
+    readers, writers = _Stage(stages.read, "tapwise-read"), _Stage(stages.write, "tapwise-write")
+    model = ThreadPoolExecutor(1, "tapwise-compute")
+    waiting, ahead, is_light = iter(items), 1, False
     reading: deque[tuple[T, Future[Any]]] = deque()
     writing: deque[tuple[T, Future[Any]]] = deque()
     batches: dict[Hashable, list[tuple[T, Any]]] = {}
+    running: list[tuple[Sequence[tuple[T, Any]], Future[Any]]] = []
 
-    def compute(batch: Sequence[tuple[T, Any]], is_alone: bool = False) -> Iterator[tuple[T, Any]]:
-        together = None if is_alone else stages.compute_all(*zip(*batch, strict=True))
+    def finish(batch: Sequence[tuple[T, Any]], together: Sequence[Any] | None) -> Iterator[tuple[T, Any]]:
         for row, (item, read) in enumerate(batch):
             try:
                 result = together[row] if together else stages.compute(item, read, within)
             except Exception as error:
                 yield item, error
             else:
-                writing.append((item, writers.submit(stages.write, item, result)))
+                writing.append((item, writers.start(is_light, item, result)))
+
+    def compute(following: Sequence[tuple[T, Any]] = ()) -> Iterator[tuple[T, Any]]:
+        """Finishes the batch in hand while the following one runs. The model never has two calls at once."""
+        batch, future = running.pop() if running else ((), None)
+        if not (together := future and future.result()):
+            yield from finish(batch, None)
+        if following:
+            running.append((following, model.submit(stages.compute_all, *zip(*following, strict=True))))
+        if together:
+            yield from finish(batch, together)
 
     def written(left: int) -> Iterator[tuple[T, Any]]:
         while writing and (len(writing) > left or writing[0][1].done()):
@@ -62,7 +95,7 @@ def outcomes(
     try:
         while True:
             more = islice(waiting, max(0, ahead + 1 - len(reading)))
-            reading.extend((item, readers.submit(stages.read, item)) for item in more)
+            reading.extend((item, readers.start(is_light, item)) for item in more)
             if not reading:
                 break
             item, future = reading.popleft()
@@ -71,8 +104,10 @@ def outcomes(
                 continue
             weight = max(1, stages.weigh(read := future.result()))
             ahead = max(1, min(_AHEAD_BYTES // weight, 2 * stages.rows + _THREADS))
+            is_light = stages.rows > 1 and weight <= _LIGHT_BYTES
             if stages.rows == 1 or (key := stages.key(item, read)) is None:
-                yield from compute([(item, read)], is_alone=True)
+                yield from compute()
+                yield from finish([(item, read)], None)
             else:
                 batches.setdefault(key, []).append((item, read))
                 if len(batches[key]) >= stages.rows:
@@ -81,10 +116,10 @@ def outcomes(
                     yield from compute(batches.pop(next(iter(batches))))
             del read, future
             yield from written(ahead)
-        while batches:
-            yield from compute(batches.pop(next(iter(batches))))
+        while batches or running:
+            yield from compute(batches.pop(next(iter(batches))) if batches else ())
             yield from written(ahead)
         yield from written(0)
     finally:
-        for threads in (readers, writers):
+        for threads in (readers.threads, model, writers.threads):
             threads.shutdown(cancel_futures=True)

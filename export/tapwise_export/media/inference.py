@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tapwise_export.compiler.alignment import empty_aligned
 from tapwise_export.errors import naming, summary
 from tapwise_export.format.storage import Arrays, write_bytes
 from tapwise_export.media import folders, frames
@@ -76,9 +77,7 @@ def batched(
             return None
         padded = [*files, *[files[-1]] * (rows - len(files))]  # so that one executable does for all
         try:
-            outputs = run(
-                {name: np.concatenate([f.inputs[name] for f in padded]) for name in files[0].inputs}
-            )
+            outputs = run({name: _stacked([f.inputs[name] for f in padded]) for name in files[0].inputs})
         except Exception as error:  # if a file is at fault, its own run will say so
             log.warning("A batch of %d failed, so files now run one at a time: %s", rows, summary(error))
             is_refused = True
@@ -94,6 +93,10 @@ def batched(
         return size, *(x.shape for x in file.inputs.values())
 
     return Stages(read, compute, lambda item, made: finish(item, made()), _weight, rows, key, compute_all)
+
+
+def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(rows, out=empty_aligned((len(rows), *rows[0].shape[1:]), rows[0].dtype))
 
 
 def _finished(file: Preprocessed, outputs: Arrays) -> Prediction:

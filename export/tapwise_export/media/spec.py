@@ -105,11 +105,11 @@ class ProcessingSpec:
     def x(self) -> TensorSpec:
         return self.graph.inputs[0]
 
-    @property
+    @cached_property
     def y(self) -> TensorSpec:
         return next(output for output in self.graph.outputs if output.name == self.output.name)
 
-    @property
+    @cached_property
     def task(self) -> Task:
         kind = self.output.kind
         return TASKS[kind] if is_float(self.y.dtype) else FOR_INTEGERS.get(kind, TASKS[kind])
@@ -129,7 +129,7 @@ class ProcessingSpec:
     def channels_of(self, x: TensorSpec) -> int:
         return int(channels_first(signature.shape_at(x, self.sample_sizes), self.inputs[x.name])[1])
 
-    @property
+    @cached_property
     def takes(self) -> Takes:
         """What is needed to tell which files make one case."""
         apart = {
@@ -172,6 +172,13 @@ class ProcessingSpec:
 
     def result_shape(self, sides: Sequence[int]) -> tuple[int, ...]:
         """Of one row of the output: [K, *spatial], or [K] for a whole picture."""
+        return self._usual_result_shape if tuple(sides) == self.size else self._result_shape(sides)
+
+    @cached_property
+    def _usual_result_shape(self) -> tuple[int, ...]:
+        return self._result_shape(self.size)
+
+    def _result_shape(self, sides: Sequence[int]) -> tuple[int, ...]:
         y = self.y
         shape = signature.shape_at(y, self.sizes_for(sides))
         if shape[:1] != (self.batch,):

@@ -7,12 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tapwise_export.compiler.alignment import empty_aligned
 from tapwise_lowering.ir.dtypes import DType
 
-_ALIGNMENT = 64
-"""XLA takes a buffer so aligned as it is, and copies any other."""
 _QUICKER_JOINED = 1 << 16
-"""Bytes, up to which that second copy costs less than aligning."""
+"""Bytes, up to which XLA's own copy costs less than aligning."""
 
 
 class Chunks:
@@ -76,8 +75,7 @@ def stacked(tensors: Sequence[Tensor], shape: Sequence[int]) -> NDArray[Any]:
     parts = [p for t in tensors for p in (t.chunks.parts if isinstance(t, Payload) else [bytes_of(t)])]
     if size <= _QUICKER_JOINED:
         return np.frombuffer(b"".join(parts).ljust(size, b"\0"), dtype).reshape(shape)
-    spare = np.empty(size + _ALIGNMENT, np.uint8)
-    flat = spare[-spare.ctypes.data % _ALIGNMENT :][:size]
+    flat = empty_aligned([size], np.uint8)
     view = flat.data
     for part in parts:
         view[at : at + len(part)] = part

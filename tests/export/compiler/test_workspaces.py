@@ -11,6 +11,7 @@ from torch import nn
 
 import tapwise
 from tapwise_export import allocator
+from tapwise_export.allocator import give_back
 from tapwise_export.compiler import workspaces
 from tapwise_export.compiler.local import LocalCompiler
 from tapwise_export.compiler.program import Program
@@ -58,7 +59,7 @@ def test_a_call_stays_inside_its_workspace_and_reads_nothing_left_there(skips):
     program, x = Program(bundle.graph, bundle.manifest.weights), noise(1, 32, 40, 40)
     executable = LocalCompiler().compile(program, {"height": 40})
     assert x.size <= executable.workspace <= 4 * x.size
-    workspaces.free_idle()
+    give_back()
     (used := workspaces.take(executable.workspace + 4096)).fill(np.nan)
     workspaces.put_back(used)
     results = executable(*(bundle.weights[name] for name in program.signature.weights), x)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class HostResampler(Resampler):
                 self.isa, 8 * x.itemsize, next(n for n in _LANES if n <= inner), FRACTION_BITS * in_bytes
             )
             sizes = math.prod(before), x.shape[axis], table.out_size, table.width, inner
-            _call(routine, x, y, table.index.astype(np.int32), weights(table, in_bytes), *sizes)
+            _call(routine, x, y, *_arguments(table, in_bytes), *sizes)
             x = y
         return x
 
@@ -64,6 +64,12 @@ class HostResampler(Resampler):
         cells = np.append(np.column_stack([starts, ends[starts]]), table.out_size).astype(np.int32)
         shares = np.pad(table.weight[:, -1] * (table.width > 1), (0, self.isa.lanes)).astype(np.float32)
         return cells, len(starts), shares
+
+
+@lru_cache(maxsize=16)
+def _arguments(table: Table, in_bytes: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A folder's photos mostly share their size, and so their tables."""
+    return table.index.astype(np.int32), weights(table, in_bytes)
 
 
 def _call(routine: Routine, *arguments: NDArray[Any] | int) -> None:
