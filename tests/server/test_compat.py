@@ -18,12 +18,16 @@ class Probe:
     """Answers `/at-once` in one write and `/asgi` by the standard way, and `/watch` never."""
 
     def __init__(self):
-        self.buffered, self.at_once = [], []
+        self.buffered, self.at_once, self.whole = [], [], []
         self.watching, self.lost, self.stopping = (threading.Event() for _ in range(3))
 
     async def __call__(self, scope, receive, send):
         connection = Connection.of(scope)
         self.buffered.append(connection.cycle.body)
+        if scope["path"] == "/whole":
+            self.whole.append(connection.whole_body(scope))
+            connection.answer_at_once(scope, HEADERS, [b"pong"])
+            return
         while (await receive())["more_body"]:
             pass
         if scope["path"] == "/watch":
@@ -64,6 +68,14 @@ def test_an_answer_in_one_write_is_uvicorns_own_and_keeps_the_connection(probe):
         assert client.sock is first
         assert ("connection", "close") in answer("/at-once", Connection="close")[1]
     assert probe.at_once == [True, True, False]
+
+
+@pytest.mark.parametrize(("sent", "taken"), [(b"ping", b"ping"), (b"pi", None)])
+def test_a_body_is_taken_at_once_only_if_all_of_it_has_come(probe, sent, taken):
+    with socket.create_connection(probe.address, timeout=60) as client:
+        client.sendall(b"POST /whole HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4\r\n\r\n" + sent)
+        assert client.recv(1024).endswith(b"pong")
+    assert probe.whole == [taken]
 
 
 def test_a_body_is_not_copied_and_a_client_that_goes_is_noticed(probe):

@@ -59,8 +59,7 @@ class Access:
     async def check(self, exchange: Exchange) -> None:
         if (scope := needed(exchange.scope["method"], exchange.scope["path"])) == ANYONE:
             return
-        if (tokens := self._lookups.at_hand("tokens")) is None:
-            tokens = await self._lookups.get("tokens", self._tokens)
+        tokens = await self._lookups.get("tokens", self._tokens)
         self._needs_token |= bool(tokens)  # revoking the last one must not open the server
         if not self._needs_token:
             address, headers = (exchange.scope.get("server") or [""])[0], exchange.headers

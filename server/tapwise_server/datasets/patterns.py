@@ -44,8 +44,7 @@ class Family:
     @cached_property
     def words(self) -> frozenset[str]:
         """Those in every path: `gt`, `fine`, `label` and `ids`, say."""
-        paths = (stem(file.path) for file in [*self.files[:: len(self.files) // 32 + 1], self.files[-1]])
-        return frozenset.intersection(*map(words_in, paths))
+        return frozenset.intersection(*self.words_by_file.values())
 
     @cached_property
     def words_by_file(self) -> dict[str, frozenset[str]]:

@@ -33,17 +33,13 @@ class Lookups:
         self._watcher = threading.Thread(target=self._watch, name="tapwise-revision", daemon=True)
         self._watcher.start()
 
-    def at_hand(self, key: Hashable) -> Any:
-        """What `get` would give without asking, or None."""
-        self._used_at = now = time.monotonic()
-        return self._current.get(key) if now < self._valid_until else None
-
     async def get(self, key: Hashable, load: Callable[[], T]) -> T:
         """On the event loop only."""
         found: T
-        if (found := self.at_hand(key)) is not None:
+        self._used_at = now = time.monotonic()
+        if now < self._valid_until and key in (current := self._current):
+            found = current[key]
             return found
-        now = self._used_at
         self._wanted.set()
         if now > self._away_until or key not in self._last:
             asked = self._ask(key, load, now)

@@ -1,11 +1,12 @@
 """What a server counts: for Prometheus, and for Triton's statistics extension."""
 
+import threading
 import time
 from bisect import bisect_left
 from collections import Counter as Counts
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -72,8 +73,8 @@ class VersionMetrics:
         self._rows = metrics.rows.labels(name).observe
         self._metrics = metrics
         self.compiles = metrics.compiles.labels(name)
-        self.in_memory, self.in_pool = (metrics.hits[name, cache] for cache in ("memory", "pool"))
-        self.traffic = Traffic()
+        self.in_memory, self._in_pool = (metrics.hits[name, cache] for cache in ("memory", "pool"))
+        self.traffic, self._loading = Traffic(), threading.Lock()
         self._sums, self._count, self._inferences, self._last = [0.0] * len(STAGES), 0, 0, 0.0
         self._failures, self._failed_seconds = 0, 0.0
         self._runs: Counts[int] = Counts()
@@ -89,6 +90,10 @@ class VersionMetrics:
             self._sums[stage] += value
             (bins := self._seconds[stage])[bisect_left(_SECONDS, value)] += 1
             bins[-1] += value
+
+    def found_in_pool(self) -> None:
+        with self._loading:  # several threads load executables
+            self._in_pool.count += 1
 
     def failed(self, seconds: float) -> None:
         self.traffic.failed()
@@ -128,6 +133,7 @@ def _duration(count: int, seconds: float) -> dict[str, int]:
 @dataclass(slots=True)
 class Count:
     count: int = 0
+    created: float = field(default_factory=time.time)
 
 
 class _Counters(Collector):
@@ -144,7 +150,7 @@ class _Counters(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
         family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
         for values, each in list(self._counts.items()):
-            family.add_metric([*map(str, values)], each.count)
+            family.add_metric([*map(str, values)], each.count, each.created)
         yield family
 
 

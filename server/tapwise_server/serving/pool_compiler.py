@@ -52,7 +52,7 @@ class PoolCompiler(CachedCompiler):
 
     def find(self, key: str) -> Report | None:
         if report := self.services.executables.find(key):
-            self.metrics.in_pool.count += 1
+            self.metrics.found_in_pool()
         return report
 
     def has(self, sizes: Mapping[str, int]) -> bool:

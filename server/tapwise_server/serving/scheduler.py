@@ -80,8 +80,7 @@ class Scheduler:
         return QueueSlot(depths, queue)
 
     async def model(self, reference: str, wanted: str | None, context: RequestContext) -> ServedModel:
-        known = self._models.lookups.at_hand((reference, wanted))
-        version = known or await self._models.resolve(reference, wanted)
+        version = await self._models.resolve(reference, wanted)
         if (model := self._models.answering((reference, wanted), version)) is None:
             started = time.monotonic()
             with self.slot(version.model, "load"):

@@ -54,7 +54,7 @@ class Exchange:
         self.scope, self._receive, self._send = scope, receive, send
         self.connection, self.task = Connection.of(scope), asyncio.current_task()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.header(_ID) if _ID in self.headers else None
+        given = self.header(_ID)
         self.id = (
             given if given and len(given) <= 128 and given.isascii() and given.isprintable() else made_id
         )
