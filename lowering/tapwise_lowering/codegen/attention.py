@@ -1,16 +1,17 @@
 """Two batched products, with a formula such as a softmax between them. The scores never leave the cache."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from tapwise_lowering.codegen.builder import Builder
 from tapwise_lowering.codegen.direct import Direct, Rows, by_width
-from tapwise_lowering.codegen.formula import Columns, Formula, Row
+from tapwise_lowering.codegen.formula import Columns, Count, Formula, Row
 from tapwise_lowering.codegen.kernel import Task
 from tapwise_lowering.codegen.tile import Panels, Runs, Tile
+from tapwise_lowering.codegen.values import Float, Index, Pointer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +33,17 @@ class Attention(Direct):
     @property
     def regions(self) -> dict[str, int]:
         mixed = self.height * self.values.count * self.values.width
-        return super().regions | {"kept": self.between.scratch(self.isa.lanes), "mixed": mixed}
+        return super().regions | {"kept": self.height * self.between.scratch(self.isa.lanes), "mixed": mixed}
 
     def _finish(self, b: Builder, task: Task, rows: Rows, columns: Columns) -> None:
         values, scratch, shape = self.values, task.scratch, [axis.outputs for axis in self.axes]
-        with b.loop(rows.start, rows.stop) as unit:
-            scores = scratch["sums"] + (unit - rows.start) * self._pitch
-            row = Row(b, task.buffers, shape, self._unit(task, unit), scores, scratch["kept"])
-            row.run(self.between, columns, lambda _, column, count, value: (scores + column).store(value))
+        # Each pass waits for the reduction before it, so all the rows take one pass before the next.
+        for level in range(max(self.between.passes) + 1):
+            with b.loop(rows.start, rows.stop) as unit:
+                scores = scratch["sums"] + (unit - rows.start) * self._pitch
+                kept = scratch["kept"] + (unit - rows.start) * self.between.scratch(b.lanes)
+                row = Row(b, task.buffers, shape, self._unit(task, unit), scores, kept)
+                row.run(self.between, columns, partial(_store, scores), only=level)
 
         packed, pitch = self._own_filter(task, rows, task.buffers[-2], values), values.count * values.width
         offsets, runs = b.table(np.arange(self.height) * self._pitch), Runs(b.table([0, 0]), 1, values.depth)
@@ -52,3 +56,7 @@ class Attention(Direct):
         with b.loop(rows.start, rows.stop) as unit:
             mixed = scratch["mixed"] + (unit - rows.start) * pitch
             self._epilogue(b, task, self._unit(task, unit), rows.slots, Columns(0, values.columns), mixed)
+
+
+def _store(row: Pointer, _: int, column: Index, __: Count, value: Float) -> None:
+    (row + column).store(value)

@@ -91,6 +91,10 @@ class Formula:
                 kept.add(n)
         return sorted(kept)
 
+    @cached_property
+    def reductions(self) -> list[int]:
+        return [n for n, step in enumerate(self.steps) if step.op in REDUCTIONS]
+
     def _is_bool(self, n: int) -> bool:
         op, operands, detail = self.steps[n]
         if op == "select_n":
@@ -113,7 +117,8 @@ class Formula:
         return load.indexing.axes((self.width,))[0]
 
     def scratch(self, lanes: int) -> int:
-        return len(self.kept) * round_up(self.width, lanes)
+        """Floats for one row: the kept steps, and then a vector for each reduction."""
+        return len(self.kept) * round_up(self.width, lanes) + len(self.reductions) * lanes
 
 
 Source: TypeAlias = tuple[Formula, ...]
@@ -272,8 +277,12 @@ class Row:
         columns: Columns,
         sink: Sink,
         places: Sequence[tuple[Index, Index]] | None = None,
+        only: int | None = None,
     ) -> list[Float]:
-        """Gives the formula's totals. `places` are each load's buffer and start, if not its own."""
+        """Gives the formula's totals. `places` are each load's buffer and start, if not its own.
+
+        With `only` one pass, the row's reductions wait in its scratch memory for the next.
+        """
         b, steps, passes = self.b, formula.steps, formula.passes
         loads = {n: step.detail for n, step in enumerate(steps) if step.op == LOAD}
         places = places or [(load.buffer, load.indexing.start) for load in loads.values()]
@@ -286,6 +295,10 @@ class Row:
             assert self.scratch is not None
             return self.scratch + (formula.kept.index(n) * round_up(formula.width, b.lanes) + column)
 
+        def waiting(n: int) -> Pointer:
+            assert self.scratch is not None
+            return self.scratch + (formula.scratch(b.lanes) - (formula.reductions.index(n) + 1) * b.lanes)
+
         def value(n: int, level: int, memo: dict[int, Any], column: Index = 0, count: Count = None) -> Any:
             if n not in memo:
                 op, operands, detail = steps[n]
@@ -296,17 +309,20 @@ class Row:
                 elif op == SUMS:
                     assert self.sums is not None
                     memo[n] = (self.sums + column).floats(b.lanes)
+                elif op in REDUCTIONS:
+                    memo[n] = waiting(n).floats(b.lanes)
                 elif n in formula.kept and passes[n] < level:
                     memo[n] = kept(n, column).floats(b.lanes)
                 else:
                     memo[n] = FUNCTIONS[op](*(value(each, level, memo, column, count) for each in operands))
             return memo[n]
 
-        for level in range(max(passes) + 1):
+        for level in range(max(passes) + 1) if only is None else [only]:
             own = [n for n, each in enumerate(passes) if each == level]
-            for n in filter(formula.uniform.__getitem__, own):
-                value(n, level, known)
-            ending = [n for n, step in enumerate(steps) if step.op in REDUCTIONS and passes[n] == level + 1]
+            for n, each in enumerate(passes):
+                if each <= level and formula.uniform[n]:
+                    value(n, level, known)
+            ending = [n for n in formula.reductions if passes[n] == level + 1]
             if not ending and all(passes[n] != level for n in formula.results):
                 continue
             totals = {n: _Total(b, steps[n].op) for n in ending}
@@ -322,6 +338,8 @@ class Row:
                     if passes[n] == level:
                         sink(number, column, count, memo[n])
             known |= {n: total.result() for n, total in totals.items()}
+            for n in totals if only is not None else ():
+                waiting(n).store(known[n])
         return [known[n].lane(0) for n in formula.totals]
 
     def _load(self, formula: Formula, n: int, row: Pointer, column: Index, count: Count, level: int) -> Any:

@@ -16,6 +16,8 @@ IN_FLIGHT = 8
 """Independent sums that keep two multiply-add units busy."""
 PANEL = 128 << 10
 """Floats of one panel, beyond which a narrower one stays in the second-level cache better."""
+SMALL_PANEL, FROM_SECOND_LEVEL = 6 << 10, 2.75
+"""Floats of a panel that stays in the first-level cache, and the cycles for each line of any other."""
 
 
 class Runs(NamedTuple):
@@ -126,7 +128,8 @@ class Panels:
 
     def cycles(self, height: int) -> float:
         """Of a tile, for one k. Two multiply-adds and two loads start in a cycle."""
-        return max(height * self.vectors, height + self.vectors + 1, IN_FLIGHT) / 2 + 0.5
+        fetching = FROM_SECOND_LEVEL * self.width / LINE * (self.size > SMALL_PANEL)
+        return max(max(height * self.vectors, height + self.vectors + 1, IN_FLIGHT) / 2, fetching) + 0.5
 
     def first_column(self, panel: Index) -> Index:
         if self.groups == 1:

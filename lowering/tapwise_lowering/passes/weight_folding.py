@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
 from tapwise_lowering import compat
+from tapwise_lowering.codegen.primitive import kernel_p
 from tapwise_lowering.passes.equations import needed, variables
 
 MAX_GROWTH = 16
@@ -21,7 +22,7 @@ _FREE = ("reshape", "squeeze", "broadcast_in_dim", "optimization_barrier", "stop
 class _Known(NamedTuple):
     name: str
     source: int
-    """The size of the largest weight behind it, or 0 for a constant."""
+    """The size of the largest weight behind it, or 0 for a constant that XLA can fold."""
     worked: bool
 
 
@@ -69,6 +70,8 @@ def split(closed: ClosedJaxpr, weights: Sequence[str], folds: bool = True) -> Sp
         if ready is None or _stays(equation, source):
             later += [atom for atom in equation.invars if not isinstance(atom, Literal) and atom in known]
             continue
+        if not source and equation.primitive is kernel_p:  # XLA cannot fold it, as it would its own ops
+            source = max(var.aval.size for var in equation.outvars)
         name = _hash(equation.primitive.name, sorted(equation.params.items()), *(o.name for o in ready))
         worked = bool(source) and (equation.primitive.name not in _FREE or any(o.worked for o in ready))
         for number, var in enumerate(equation.outvars):

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 from tapwise_export.compiler.local import compile_for
 from tapwise_lowering import boundary, lower, ops
 from tapwise_lowering.codegen.primitive import handlers
 from tapwise_lowering.kernels import attention
 from tapwise_lowering.kernels.softmax import softmax
+from tapwise_lowering.passes import weight_folding
 from tapwise_lowering.rules.aten import normalization, pooling
 from tapwise_lowering.rules.aten.convolution import convolution
 from tapwise_lowering.rules.aten.elementwise import gelu, relu
@@ -80,6 +82,36 @@ def test_the_kernels_of(function, expected):
     assert names(function) == expected
 
 
+def test_a_bias_for_each_head_and_a_mask_for_each_window_are_added_as_they_are_read():
+    q, bias, mask = noise(8, 6, 49, 32), noise(49, 49, 6, seed=1), noise(8, 1, 49, 49, seed=2)
+
+    def attend(q, bias, mask):
+        return lower.inline(lambda: softmax(q @ q.mT + (jnp.moveaxis(bias, -1, 0)[None] + mask)) @ q, CPU)
+
+    *others, last = kernels_of(attend, q, bias, mask)
+    assert type(last).__name__ == "Attention"
+    assert all(max(kernel.outputs) <= bias.size for kernel in others)
+    added = torch.tensor(bias).permute(2, 0, 1) + torch.tensor(mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(*[torch.tensor(q)] * 3, added, scale=1)
+    assert_matches(compile_for("cpu", boundary.trace(attend, q, bias, mask))(q, bias, mask), expected.numpy())
+
+
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", (97, 130)), ("bicubic", (30, 41))])
+def test_a_large_resize_in_a_users_own_function_is_generated_both_ways(mode, size):
+    x, grad = noise(2, 64, 65, 40), noise(2, *size, 40, seed=1)
+
+    def both(x, grad):
+        y, pull_back = jax.vjp(partial(ops.interpolate, size=size, mode=mode, channels_last=True), x)
+        return y, *pull_back(grad)
+
+    assert jax.jit(both).lower(x, grad).as_text().count("tapwise_handler") >= 2
+    leaf = torch.tensor(x, requires_grad=True)
+    y = torch.nn.functional.interpolate(leaf.movedim(-1, 1), size, mode=mode).movedim(1, -1)
+    y.backward(torch.tensor(grad))
+    for actual, expected in zip(jax.jit(both)(x, grad), (y.detach(), leaf.grad), strict=True):
+        assert_matches(actual, expected.numpy())
+
+
 def test_the_backward_pass_computes_an_activation_again():
     def gradient(x, weight):
         return lower.value_and_grad(lambda w: ((jnp.tanh(x) @ w).sum(), None), weight, CPU)[2]
@@ -94,6 +126,16 @@ def test_the_backward_pass_computes_an_activation_again():
         )
     ]
     assert "Gradient" in [type(kernel).__name__ for kernel in reading]
+
+
+def test_a_kernel_on_constants_alone_runs_at_load():
+    ramp = np.arange(80, dtype=np.float32)
+    function = partial(lower.inline, options=CPU)
+    closed = jax.make_jaxpr(lambda x: function(lambda: x * jnp.tanh(jnp.outer(ramp, ramp) - 9)))(
+        noise(80, 80)
+    )
+    prepare, main, *_ = weight_folding.split(closed, [])
+    assert [len([*handlers(part.jaxpr)]) for part in (prepare, main)] == [1, 1]
 
 
 def test_a_state_is_updated_in_one_pass_and_in_place():

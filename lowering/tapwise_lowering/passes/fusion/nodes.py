@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from tapwise_lowering.codegen.formula import CONSTANT
-from tapwise_lowering.codegen.functions import FUNCTIONS, REDUCTIONS
+from tapwise_lowering.codegen.functions import COSTLY, FUNCTIONS, REDUCTIONS
 from tapwise_lowering.codegen.indexing import Indexing
 from tapwise_lowering.kernels.taps import arrays
 
@@ -87,6 +87,13 @@ class Node:
     @property
     def is_elementwise(self) -> bool:
         return self.op in FUNCTIONS or self.op == RESHAPE
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether it is one cheap op on smaller arrays, as each head's bias plus each window's mask."""
+        is_cheap = self.op in FUNCTIONS and self.op not in COSTLY and not self.is_bool
+        spread = [x.operands[0].size for x in self.operands if x.op == BROADCAST]
+        return is_cheap and len(spread) == len(self.operands) and sum(size > 1 for size in spread) > 1
 
     @property
     def reduces_rows(self) -> bool:
@@ -170,6 +177,12 @@ def transpose(x: Node, permutation: Sequence[int]) -> Node:
     shape, moved = tuple(x.shape[axis] for axis in permutation), [a for a in permutation if x.shape[a] > 1]
     if moved == sorted(moved):
         return reshape(x, shape)
+    # Only the small arrays beneath need to move.
+    if x.op == BROADCAST:
+        return broadcast(transpose(x.operands[0], permutation), shape)
+    if x.is_spread:
+        operands = [transpose(operand, permutation) for operand in x.operands]
+        return Node(x.op, shape, x.dtype, operands, plain=x.plain, scope=x.scope)
     return Node(TRANSPOSE, shape, x.dtype, [x], permutation, partial(lax.transpose, permutation=permutation))
 
 

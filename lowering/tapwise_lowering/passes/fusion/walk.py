@@ -132,7 +132,7 @@ class Walk:
             return node is self.product and not chain
         if node is self.goal or self._is_row_value(node, chain):
             return True
-        if node.op in REDUCTIONS or (node.static and not self.static):
+        if node.op in REDUCTIONS or (node.static and not (self.static or node.is_spread)):
             return False
         if node.op == CHOOSE:
             return True
