@@ -55,6 +55,11 @@ def started(function: Callable[..., T], *arguments: Any) -> Iterator[Callable[[]
             wait([future])
 
 
+def settle() -> None:
+    """Waits for all that has been started, and lets no other task start more meanwhile."""
+    _thread.submit(lambda: None).result()
+
+
 def together(*functions: Callable[[], Any]) -> list[Any]:
     """The result of each. While one waits, the first that can goes on. A failure ends them all."""
     tasks, results = [_Task(function) for function in functions], {}

@@ -1,6 +1,8 @@
 """Models that write to themselves: refused if a result depends on it, and always left as they were."""
 
 import pickle
+import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 from tapwise import ExportError
+from tapwise_export.writers import stablehlo
 from tests.support.references import Call, assert_matches, assert_verified, in_torch, noise, run_onnx
 
 
@@ -157,3 +160,25 @@ def test_a_counter_in_training_mode_stops_only_training(export):
     training = export(model, noise(4), formats=[]).manifest.formats["training"]
     assert (training.state, model.calls) == ("absent", 0)
     assert "self.calls" in training.reason
+
+
+def test_no_check_reads_a_weight_while_a_training_call_has_changed_it(export, monkeypatch):
+    """The backward check is held back until the model is in such a call, or has had time to get there."""
+    changed, run = threading.Event(), stablehlo.Modules.run_on_cpu
+
+    class Constrained(nn.Linear):
+        def forward(self, x):
+            if self.training and not torch.compiler.is_exporting():
+                self.weight.data.clamp_(-0.01, 0.01)
+                changed.set()
+                time.sleep(0.3)
+            return super().forward(x)
+
+    def held_back(modules, values):
+        changed.wait(3 if modules.program.gradients else 0)
+        return run(modules, values)
+
+    monkeypatch.setattr(stablehlo.Modules, "run_on_cpu", held_back)
+    bundle = export(Constrained(4, 3).eval(), noise(2, 4), formats=["stablehlo"])
+    status = bundle.manifest.formats["stablehlo/cpu-backward"]
+    assert (changed.is_set(), status.state, status.reason) == (True, "verified", "")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from tapwise_export import overlap
 from tapwise_export.compat import torch as compat
 from tapwise_export.errors import ExportError
 from tapwise_export.format.storage import Arrays
@@ -49,6 +50,8 @@ class TorchSource(Differentiable):
         """Whether its outputs are padded, after non-maximum suppression. Capture finds out."""
         self._writes = False
         """Whether a call in eval mode writes to the model."""
+        self._writes_in_training = True
+        """Until a call has shown that it does not."""
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             self._warm_up()
 
@@ -102,11 +105,11 @@ class TorchSource(Differentiable):
         if not self._has_modes:
             raise ExportError("an exported program holds one mode only; export the module to train it")
         program, capture = self._capture_training()
-        with self._mode(training=True):
+        with self._calling(training=True):
             # The sample's own values, since the model may refuse others.
             shapes = {spec.name: shape_at(spec, capture.traced) for spec in capture.graph.inputs}
             inputs = {name: np.resize(self.sample[name], shape) for name, shape in shapes.items()}
-            Calls(self._flat, training=True).examine(inputs)
+            self._writes_in_training = Calls(self._flat, training=True).examine(inputs).writes
         return program, capture
 
     def _capture_training(self) -> tuple[ExportedProgram, Capture]:
@@ -148,17 +151,17 @@ class TorchSource(Differentiable):
         return draft
 
     def run(self, inputs: Arrays) -> Arrays:
-        with self._mode(training=False):
+        with self._calling(training=False):
             outputs = reference.run(self._flat, inputs)[0]
         return detections.pad(self.capture().graph, inputs, outputs) if self._pads else outputs
 
     def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
-        with self._mode(training=True):
+        with self._calling(training=True):
             outputs, buffers = reference.run(self._flat, inputs)
         return detections.pad(self.capture_training().graph, inputs, outputs), buffers
 
     def gradients(self, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
-        with self._mode(training=False):
+        with self._calling(training=False):
             return reference.gradients(self._flat, inputs, grads, wrt)
 
     def locate(self, inputs: Arrays, tolerance: float | None, platform: str | None, training: bool) -> str:
@@ -181,7 +184,7 @@ class TorchSource(Differentiable):
         }
 
     def own_gradients(self) -> list[str]:
-        with self._mode(training=False):
+        with self._calling(training=False):
             return reference.own_gradients(self._flat, self.sample)
 
     def in_float64(self, nudges: Arrays | None = None) -> "TorchSource":
@@ -195,6 +198,12 @@ class TorchSource(Differentiable):
         wide = TorchSource(model, call, {}, has_modes=self._has_modes)
         wide._pads = self._pads
         return wide
+
+    def _calling(self, training: bool) -> AbstractContextManager[None]:
+        """Captured weights share the model's memory, so no check may be running while it writes to itself."""
+        if self._writes_in_training if training else self._writes:
+            overlap.settle()
+        return self._mode(training)
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
