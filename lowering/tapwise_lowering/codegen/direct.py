@@ -104,6 +104,14 @@ class Direct(Kernel):
     def _columns(self) -> int:
         return self.panels.groups * self.panels.columns
 
+    @property
+    def _group_channels(self) -> int:
+        return self.channels // self.panels.groups
+
+    def _first_channel(self, panel: Int) -> Index:
+        """That a panel's group reads."""
+        return panel // self.panels.each * self._group_channels if self.panels.groups > 1 else 0
+
     @cached_property
     def _chunk(self) -> int:
         """Panels in a task."""
@@ -242,10 +250,9 @@ class Direct(Kernel):
             if self._chunks > 1:  # the first tiles each fetch a share of the next task's panel
                 share = rows.start // self.height * (panels.depth * LINE)
                 ahead = (share < panels.size).select(own + (share + self._chunk * panels.size), ahead)
-            group = panel // panels.each * (self.channels // panels.groups) if panels.groups > 1 else 0
             sums = task.scratch["sums"] + (panels.first_column(panel) - chunk.columns.start)
             for each in by_width(b, tile, panels, panel):
-                each.call(b, a + group, offsets, own, runs, sums, self._pitch, ahead)
+                each.call(b, a + self._first_channel(panel), offsets, own, runs, sums, self._pitch, ahead)
 
     def _finish(self, b: Builder, task: Task, rows: Rows, columns: Columns) -> None:
         with b.loop(rows.start, rows.stop) as unit:

@@ -61,14 +61,14 @@ def _candidates(isa: InstructionSet, layer: Layer, role: Role) -> Iterator[tuple
     axes, taps = tuple(axis for axis, _ in pairs), tuple(each for _, each in pairs)
     lanewise = 1 < layer.groups == layer.channels == layer.outputs
     name, groups = (DEPTHWISE, 1) if lanewise else (DIRECT, layer.groups)
-    takes_tiles = layer.groups == 1 and layer.window[-2:] == (3, 3) and max(layer.strides) == 1
+    takes_tiles = not lanewise and layer.window[-2:] == (3, 3) and max(layer.strides) == 1
     tiled = (*axes[:-2], *map(transforms.tiled, axes[-2:]))
     if role == Role.FILTER:
         yield (
             name,
             Plan(*Gradient(isa, 0, axes, layer.channels, layer.outputs, groups, lanewise=lanewise).planned()),
         )
-        if takes_tiles and layer.dilation[-2:] == (1, 1):
+        if takes_tiles and groups == 1 and layer.dilation[-2:] == (1, 1):
             yield WINOGRAD, Plan(*WinogradGradient(isa, 0, tiled, layer.channels, layer.outputs, 1).planned())
         return
     channels, columns = (

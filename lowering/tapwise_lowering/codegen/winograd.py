@@ -40,7 +40,7 @@ class Winograd(Direct):
     @cached_property
     def _chunk(self) -> int:
         """Tasks that follow each other share their block's transform."""
-        return even_part(self.panels.count, 4096 // self.channels // self.panels.width)
+        return even_part(self.panels.count, 4096 // self._group_channels // self.panels.width)
 
     @property
     def _depth(self) -> int:
@@ -90,10 +90,8 @@ class Winograd(Direct):
             self._multiply_at_points(b, task, count, panel, packed)
             columns = Columns(0, panels.columns)
             if panels.count > 1:
-                start = panel * panels.width
-                columns = Columns(
-                    start, (start + panels.width).least(panels.columns), panels.columns % b.lanes > 0
-                )
+                start, end = b.index(panels.first_column(panel)), (panel // panels.each + 1) * panels.columns
+                columns = Columns(start, (start + panels.width).least(end), panels.columns % b.lanes > 0)
             with b.loop(0, count) as unit:
                 products = scratch["products"] + unit * panels.width
                 used = columns.stop - columns.start
@@ -106,7 +104,7 @@ class Winograd(Direct):
                     panels.width,
                 )
                 with b.when(flag > 0):
-                    self._directly(b, task, unit, packed)
+                    self._directly(b, task, unit, panel, packed)
                 place = self._unit(task, unit)
                 with b.nest([SIDE, SIDE]) as (y, x):
                     slots, sums = (
@@ -128,14 +126,14 @@ class Winograd(Direct):
 
     def _multiply_at_points(self, b: Builder, task: Task, count: Index, panel: Int, packed: Pointer) -> None:
         panels, scratch, points = self.panels, task.scratch, self._points
-        size, outer = self.channels * panels.width, self.taps[:-2]
+        size, outer = self._group_channels * panels.width, self.taps[:-2]
         windows = [taps.window for taps in outer]
         in_tiles = self._inputs.tap_pitches
         starts = [
             (dot([p for p, _ in pairs], in_tiles), dot([w for _, w in pairs], pitches_of(windows, size)))
             for pairs in itertools.product(*(taps.slots[0] for taps in outer))
         ]
-        runs = Runs(b.table(starts), len(starts), self.channels)
+        runs = Runs(b.table(starts), len(starts), self._group_channels)
         is_mirrored = (0, 0) not in self.taps[-1].slots[0]
         tile, fetched = Tile(self.isa, self.height, panels.vectors, 1, panels.width), b.variable(b.index(0))
         with b.loop(0, POINTS) as row:
@@ -145,19 +143,21 @@ class Winograd(Direct):
                 b.call(FilterTransform(self.isa), taps, pitch, size, row, target, points["filters"])
             with b.loop(0, POINTS) as column, b.loop(0, count, self.height) as top:
                 point, filters = row * POINTS + column, scratch["filters"] + column * points["filters"]
-                inputs = scratch["inputs"] + point * self._inputs.point_pitch
+                inputs = scratch["inputs"] + (point * self._inputs.point_pitch + self._first_channel(panel))
                 products = scratch["products"] + (point * points["products"] + top * panels.width)
                 ahead = (fetched.value < panels.size).select(packed + (fetched.value + panels.size), filters)
                 fetched.value += self._depth * LINE
                 for each in by_width(b, tile, panels, panel):
                     each.call(b, inputs, scratch["tiles"] + top, filters, runs, products, panels.width, ahead)
 
-    def _directly(self, b: Builder, task: Task, unit: Int, packed: Pointer) -> None:
+    def _directly(self, b: Builder, task: Task, unit: Int, panel: Int, packed: Pointer) -> None:
         panels, (down, across) = self.panels, self._patch.tap_pitches[-2:]
         (table,), depth, a_step = self._runs()
         runs, rows = Runs(b.table(table), len(table), depth), b.table(np.arange(SIDE) * across)
         tile = Tile(self.isa, SIDE, panels.vectors, a_step, panels.width)
-        first = task.scratch["patch"] + (task.scratch["rows"].of(I32) + unit).index()
+        first = task.scratch["patch"] + (
+            (task.scratch["rows"].of(I32) + unit).index() + self._first_channel(panel)
+        )
         with b.loop(0, SIDE) as y:
             sums = task.scratch["sums"] + y * (SIDE * panels.width)
             tile.call(b, first + y * down, rows, packed, runs, sums, panels.width)

@@ -67,7 +67,7 @@ def test_channels_are_moved_only_at_the_ends_and_weights_only_at_load(head):
     assert (head[1].graph.shortcuts, head[1].graph.separate_rows) == (True, True)
     made = lowered(forward(head[1]))
     kernels = [type(handler.kernel).__name__ for handler in handlers(made.main.jaxpr)]
-    assert kernels == ["Pack", "Winograd", "Loop", "Direct", "Direct", "Pack"]
+    assert kernels == ["Pack", "Winograd", "Direct", "Direct", "Pack"]
     assert {equation.primitive.name for equation in made.main.jaxpr.eqns} <= {"kernel", "reshape"}
     assert [each.strategy for each in made.survey().convolutions] == ["winograd 4", "direct", "direct"]
     plain = lowered(forward(head[1], shortcuts=False))

@@ -67,6 +67,8 @@ def random_layer(seed):
     elif kind == "depthwise":
         channels = groups = outputs
     elif kind == "grouped":
+        if seed % 2:
+            window, strides = (*window, 3, 3)[-rank:], (1,) * rank
         groups = pick((2, 3, 5))
         channels, outputs = (groups * pick(CHANNELS[:9]) for _ in range(2))
     padding = tuple((amount, amount) for amount in each(0, 1, 1, 2, 4))
@@ -110,15 +112,16 @@ def test_a_random_convolution_and_its_gradients_are_pytorchs(chosen, seed):
         Layer(2, (9, 14), 17, 20, (3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1)),
         Layer(1, (5, 6, 11), 8, 8, (3, 3, 3), (1, 1, 1), ((1, 1),) * 3, (1, 1, 2)),
         Layer(1, (11, 12), 6, 6, (3, 3), (2, 2), ((0, 0), (0, 0)), (1, 1), 6),
+        Layer(2, (9, 14), 3 * 17, 3 * 70, (3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1), 3),
     ],
-    ids=["3×3", "volume", "depthwise"],
+    ids=["3×3", "volume", "depthwise", "grouped"],
 )
 def test_a_nan_or_an_inf_lands_where_pytorch_puts_it(layer, poisoned):
     given = {role: noise(*layer.shape(role), seed=n) for n, role in enumerate(Role)}
     # Away from the zero padding, which PyTorch's own back ends multiply or skip as they please.
     middle = [size // 2 for size in given[poisoned].shape]
     for channel, value in enumerate((np.nan, np.inf)):
-        middle[-1] = channel
+        middle[-1] = -channel
         middle[0] = channel % len(given[poisoned])
         given[poisoned][tuple(middle)] = value
     check_every_strategy(layer, given, NATIVE[0])
