@@ -137,6 +137,7 @@ SUITE = {
     "Swin-T": Entry(_classifier("Swin", drop_path_rate=0.0, attn_implementation="eager"), (3, 224, 224)),
     "DynUNet": Entry(partial(_from_monai, "DynUNet", **_IN_3D, **_DYNUNET), (1, 40, 56, 72), (1, 2)),
     "RegNet-Y": Entry(_classifier("RegNet"), (3, 193, 225)),
+    "MobileNetV2": Entry(_classifier("MobileNetV2"), (3, 209, 241)),
     "GLPN": Entry(
         partial(_from_transformers, "GLPN", "ForDepthEstimation", "predicted_depth", drop_path_rate=0.0),
         (3, 224, 288),
