@@ -36,7 +36,7 @@ class Loop(Kernel):
     @cached_property
     def _chunk(self) -> int:
         """Columns in a task."""
-        if any(step.op in REDUCTIONS for step in self.source[0].steps):
+        if self.source[0].reductions:
             return self.width
         return even_part(self.width, TASK // (MIN_ROWS if any(self.across) else 1) * 2, self.isa.lanes)
 

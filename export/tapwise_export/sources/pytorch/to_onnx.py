@@ -11,10 +11,9 @@ from torch.export import ExportedProgram
 
 from tapwise_export.compat import torch as compat
 from tapwise_export.errors import ExportError, summary
-from tapwise_export.sources.pytorch.nodes import graph_modules
 from tapwise_export.sources.pytorch.onnx_translations import TRANSLATIONS
 from tapwise_export.sources.pytorch.stepping import steps
-from tapwise_export.sources.pytorch.tracing import decomposition_table, tracing
+from tapwise_export.sources.pytorch.tracing import decomposition_table, ops_in, tracing
 from tapwise_export.writers.onnx.draft import OPSET, Draft, Placeholders
 from tapwise_export.writers.onnx.expansions import EXPANSIONS
 from tapwise_lowering.rules import plugins
@@ -34,11 +33,6 @@ def _op_named(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, library), packet, None), overload, None)
 
 
-def _ops(program: ExportedProgram) -> set[Any]:
-    targets = (node.target for inner in graph_modules(program.graph_module) for node in inner.graph.nodes)
-    return {op for op in targets if isinstance(op, compat.OpOverload)}
-
-
 def _decomposed_once(program: ExportedProgram, decomposed: ExportedProgram) -> ExportedProgram:
     """The exporter decomposes a program by its own table, which takes as long as tracing it did.
 
@@ -46,8 +40,8 @@ def _decomposed_once(program: ExportedProgram, decomposed: ExportedProgram) -> E
     """
 
     def run_decompositions(table: Mapping[Any, Any]) -> ExportedProgram:
-        ours = _ops(decomposed)
-        broken_up = (_ops(program) - ours - table.keys()) & decomposition_table().keys()
+        ours = ops_in(decomposed)
+        broken_up = (ops_in(program) - ours - table.keys()) & decomposition_table().keys()
         if ours.isdisjoint(table) and {str(op.overloadpacket) for op in broken_up} <= _SAME_IN_PARTS:
             return decomposed
         own: ExportedProgram = program.run_decompositions(dict(table))

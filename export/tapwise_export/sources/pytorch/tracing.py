@@ -98,9 +98,13 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     return decomposed
 
 
-def _has_own_ops(program: ExportedProgram) -> bool:
+def ops_in(program: ExportedProgram) -> set[Any]:
     targets = (node.target for inner in graph_modules(program.graph_module) for node in inner.graph.nodes)
-    return any(isinstance(op, compat.OpOverload) and op.namespace != "aten" for op in targets)
+    return {op for op in targets if isinstance(op, compat.OpOverload)}
+
+
+def _has_own_ops(program: ExportedProgram) -> bool:
+    return any(op.namespace != "aten" for op in ops_in(program))
 
 
 def _detach_without_grad(module: fx.GraphModule) -> None:
