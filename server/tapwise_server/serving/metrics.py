@@ -49,6 +49,8 @@ class Metrics:
             "compiles", "Executables that the server had the pool make.", ["model"], **common
         )
         self.hits = _Counters(registry, "cache_hits", "Executables found ready, and where.", "model", "cache")
+        self.loading = threading.Lock()
+        """Several threads load executables, and a model's versions share their counts."""
         self.loaded = Gauge("loaded_bytes", "Weights and executables in memory.", **common)
         self._versions: dict[str, VersionMetrics] = {}
 
@@ -74,7 +76,7 @@ class VersionMetrics:
         self._metrics = metrics
         self.compiles = metrics.compiles.labels(name)
         self.in_memory, self._in_pool = (metrics.hits[name, cache] for cache in ("memory", "pool"))
-        self.traffic, self._loading = Traffic(), threading.Lock()
+        self.traffic = Traffic()
         self._sums, self._count, self._inferences, self._last = [0.0] * len(STAGES), 0, 0, 0.0
         self._failures, self._failed_seconds = 0, 0.0
         self._runs: Counts[int] = Counts()
@@ -92,7 +94,7 @@ class VersionMetrics:
             bins[-1] += value
 
     def found_in_pool(self) -> None:
-        with self._loading:  # several threads load executables
+        with self._metrics.loading:
             self._in_pool.count += 1
 
     def failed(self, seconds: float) -> None:
