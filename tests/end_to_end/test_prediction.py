@@ -10,6 +10,7 @@ import pytest
 import tapwise
 from tapwise.http.remote_model import RemoteModel
 from tapwise_export.media import provenance
+from tapwise_lowering.microbatches import core_count
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
 from tests.support.cluster import Api, Cluster, command, job_process
@@ -123,3 +124,22 @@ def test_each_result_exists_once_after_kills_and_the_command_downloads_it(instal
         done = command("predict", "invert", "in", "-o", "out", "--url", url, status=1, cwd=tmp_path)
         assert ("Wrote 600 files" in done.stdout, "error: bad.jpg: " in done.stderr) == (True, True)
         check(files_in(tmp_path / "out"), expected, "invert@1")
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(core_count() < 2, reason="no core is spare")
+def test_thumbnails_take_a_workers_spare_cores(invert, tmp_path):
+    expected = write_photos(tmp_path / "in", 6000)
+    settings = Settings(data_dir=tmp_path / "data", port=0)
+    with (
+        Server(settings, [invert.path]).in_background() as url,
+        tapwise.Client(url) as client,
+        Api(url) as api,
+    ):
+        job = client.predict_dataset("invert", client.upload_dataset(tmp_path / "in"))
+        job.wait()
+        helpers = [api.finished(each["id"]) for each in api.jobs() if each["request"].get("helps") == job.id]
+        assert sum(helper["result"]["shards"] for helper in helpers) > 0
+        assert {helper["worker"] for helper in helpers} == {job.data["worker"]}
+        job.download(tmp_path / "out")
+    check(files_in(tmp_path / "out"), expected, "invert@1")

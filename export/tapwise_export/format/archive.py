@@ -19,6 +19,7 @@ MAX_NAME = 255
 MAX_JSON = 32 << 20
 """For the manifest and each graph, which are parsed in memory."""
 _MAX_DIRECTORY = 4 << 20
+_READ_AHEAD = 64 << 10
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError, NotImplementedError)
 """What zipfile raises for a file that is not whole."""
 
@@ -80,17 +81,17 @@ def zipped(files: Iterable[tuple[str, Iterable[bytes]]]) -> Iterator[bytes]:
     yield pipe.take()
 
 
-class BoundedReads(io.FileIO):
+class BoundedReads(io.BufferedReader):
     """zipfile reads the whole list of members at once, however long it claims to be."""
 
     def __init__(self, path: Path, limit: int = _MAX_DIRECTORY) -> None:
-        super().__init__(path)
+        super().__init__(io.FileIO(path), _READ_AHEAD)
         self.limit: int | None = limit
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and self.limit is not None and size > self.limit:
             raise TooLargeError(f"the zip file's list of members is over the limit of {self.limit} bytes")
-        return super().read(-1 if size is None else size)
+        return super().read(size)
 
 
 def is_readable(member: zipfile.ZipInfo) -> bool:

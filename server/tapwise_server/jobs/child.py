@@ -1,6 +1,7 @@
 """The process that runs one job."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -95,6 +96,7 @@ def _run(task: Task, pipe: Connection) -> Any:
 
 def _isolate(task: Task) -> None:
     keep_freed_memory()  # before any thread, whose own arena would give its memory back after every step
+    gc.freeze()  # or each full collection walks all that was imported, and so copies its shared pages
     os.setsid()  # a group of its own, which takes the compiler's helpers with it
     with task.log.open("ab") as log:
         for stream in (1, 2):

@@ -57,7 +57,7 @@ class Worker:
         listening += dict.fromkeys(
             queue(target) for target in trains_on for queue in (routing.for_training, routing.for_prediction)
         )
-        listening += [routing.EXPORT] * ("cpu" in platforms)
+        listening += [routing.EXPORT, routing.SPARE_CORES] * ("cpu" in platforms)
         self.info = WorkerInfo(
             id=f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}",
             host=socket.gethostname(),

@@ -1,13 +1,15 @@
 """The `predict` job: a version over a dataset or a prefix of the store.
 
 The job splits the files into shards and works through them. For each other worker that could share them, it
-queues a helper: a job of this kind that takes shards until none is free.
+queues a helper: a job of this kind that takes shards until none is free. Small files keep one thread busy and
+leave cores idle, so it queues helpers for those too.
 """
 
 import math
+import socket
 import time
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,9 +18,10 @@ from typing import Any
 from pydantic import Field
 
 from tapwise_export.errors import TooLargeError, naming
-from tapwise_export.format.archive import is_inside
+from tapwise_export.format import archive
 from tapwise_export.format.storage import Arrays
 from tapwise_export.format.validation import validate
+from tapwise_export.hardware.targets import Target
 from tapwise_export.media import batching, cases, folders, formats, inference, provenance
 from tapwise_export.media.cases import Case
 from tapwise_export.media.formats import View
@@ -30,10 +33,9 @@ from tapwise_export.verify import rows
 from tapwise_lowering.errors import InputError
 from tapwise_server.datasets import sources
 from tapwise_server.errors import ForbiddenError, StoreError
-from tapwise_server.jobs import routing
+from tapwise_server.jobs import routing, spare_cores
 from tapwise_server.jobs.context import Context
 from tapwise_server.jobs.kinds import running
-from tapwise_server.jobs.memory import NEEDED
 from tapwise_server.jobs.queue import JobQueue, JobSpec
 from tapwise_server.jobs.records import ACTIVE
 from tapwise_server.jobs.services import Services
@@ -109,7 +111,7 @@ def prepare(submitted: Mapping[str, Any], services: Services) -> JobSpec:
 
 def _allowed(prefix: str, allowed: tuple[str, ...]) -> str:
     prefix = prefix.strip().strip("/")
-    if not (is_inside(prefix) and any(f"{prefix}/".startswith(f"{each}/") for each in allowed)):
+    if not (archive.is_inside(prefix) and any(f"{prefix}/".startswith(f"{each}/") for each in allowed)):
         raise ForbiddenError(
             f"the prefix {prefix[:200]!r} is not allowed; the server's --predict-prefixes has "
             f"{', '.join(allowed) or 'none'}"
@@ -125,10 +127,10 @@ def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
             return {"helped": job.helps, "shards": sum(1 for _ in work.shards())}
         if not work.outputs.states():
             work.plan()
-        work.recruit(request)
+        work.recruit()
         while True:
             for _ in work.shards():
-                work.recruit(request)
+                work.recruit()
             if work.outputs.done() == work.total:
                 return work.result()
             work.report()  # helpers have the last shards, and one may yet die
@@ -141,7 +143,9 @@ class _Work:
     def __init__(self, job: Prepared, context: Context, held: ExitStack) -> None:
         self._job, self._context, self._held, self._store = job, context, held, context.store
         self._id, self._queue = job.helps or context.attempt.job, JobQueue(context.store.database)
-        self.outputs, self._helpers, self._reported_at = Outputs(context.store, self._id), 0, -math.inf
+        self.outputs, self._reported_at = Outputs(context.store, self._id), -math.inf
+        self._helpers = Counter[str]()
+        self._meter = spare_cores.Meter() if job.device == "cpu" and not job.helps else None
         self._version = context.store.registry.get(job.model, job.version)
         manifest, _, spec = Bundles(context.store).outline(self._version)
         assert spec is not None
@@ -175,18 +179,30 @@ class _Work:
         size = self._job.shard_size or math.ceil(min(MAX_SHARD, len(found) / _SHARDS) / batch) * batch
         self.outputs.plan([found[at : at + size] for at in range(0, len(found), size)], self._context.fence)
 
-    def recruit(self, request: Mapping[str, Any]) -> None:
+    def recruit(self) -> None:
         """Workers may join at any time, so this is asked again after each shard."""
-        job = self._queue.get(self._id)
-        living = (worker for worker in self._queue.worker_registry.living() if job.queue in worker["queues"])
-        places = sum(len(w["devices"]) or 1 if self._job.device != "cpu" else 1 for w in living)
+        queue = routing.for_prediction(Target(self._job.device))
+        places = sum(len(w["devices"]) or 1 if self._job.device != "cpu" else 1 for w in self._serving(queue))
+        self._send_helpers(queue, places - 1)
+
+    def _recruit_spare_cores(self) -> None:
+        if self._meter and (used := self._meter.sample()):
+            hosts = [worker["host"] for worker in self._serving(routing.SPARE_CORES)]
+            if room := spare_cores.room_here(used, max(1, hosts.count(socket.gethostname()))):
+                self._meter = None  # beside its helpers, the job would measure them too
+                self._send_helpers(routing.SPARE_CORES, room * len(hosts))
+
+    def _serving(self, queue: str) -> list[dict[str, Any]]:
+        return [worker for worker in self._queue.worker_registry.living() if queue in worker["queues"]]
+
+    def _send_helpers(self, queue: str, wanted: int) -> None:
         left = sum(shard.digest is None for shard in self.outputs.states())
-        fields = {name: value for name, value in request.items() if name != NEEDED} | {"helps": self._id}
-        while self._helpers < min(places, left) - 1:
+        fields = self._job.model_dump(exclude_none=True) | {"helps": self._id}
+        while self._helpers[queue] < wanted and self._helpers.total() < left - 1:
             with self._store.database.writing() as connection:
                 connection.execute(self._context.fence).one()
-                self._queue.submit_in(connection, JobSpec(KIND, fields, job.queue, self.total))
-            self._helpers += 1
+                self._queue.submit_in(connection, JobSpec(KIND, fields, queue, self.total))
+            self._helpers[queue] += 1
 
     def shards(self) -> Iterator[int]:
         """Does the free shards, and yields the number of each once it is published."""
@@ -249,19 +265,27 @@ class _Work:
             shard, inference.batched(read, run, encode, batch), lambda *_: self._beat()
         )
         lines, failures = list[bytes](), list[dict[str, str]]()
-        with zipfile.ZipFile(path, "w") as archive:
+
+        def members() -> Iterator[tuple[str, Iterable[bytes]]]:
             for case, outcome in outcomes:
+                self._recruit_spare_cores()
+                if not self.report(len(lines)):
+                    return
                 if isinstance(outcome, folders.FatalError):
                     raise outcome.__cause__ or outcome
                 if isinstance(outcome, Exception):
                     failures.append({"input": case.name, "error": folders.reason(outcome, case.name)})
                     lines.append(provenance.line(case.name, self._made_by, error=failures[-1]["error"]))
                 else:
-                    archive.writestr(*outcome)
-                    lines.append(provenance.line(case.name, self._made_by, outcome[0]))
-                if not self.report(len(lines)):
-                    return None
-            archive.writestr(provenance.NAME, b"".join(sorted(lines)))
+                    name, data = outcome
+                    yield name, (data[at : at + archive.CHUNK] for at in range(0, len(data), archive.CHUNK))
+                    lines.append(provenance.line(case.name, self._made_by, name))
+            yield provenance.NAME, sorted(lines)
+
+        with path.open("wb", archive.CHUNK) as file:  # as a stream, which needs no seek for each member
+            file.writelines(archive.zipped(members()))
+        if len(lines) < len(shard):
+            return None
         return {"failed": len(failures), "failures": failures[:FAILURES_SHOWN], "runs": runs}
 
     def _beat(self) -> None:
