@@ -1,4 +1,4 @@
-"""Matrix products and direct convolutions: grouped, depthwise, dilated and transposed, with an epilogue."""
+"""Matrix products and direct convolutions: grouped, dilated and transposed, with an epilogue."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ from tapwise_lowering.codegen.patch import (
     staging_cycles,
 )
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Panels, Runs, Tile
-from tapwise_lowering.codegen.values import I32, Bool, Float, Index, Int, Pointer
+from tapwise_lowering.codegen.values import I32, Bool, Float, Index, Int, Pointer, all_of
 
 CHUNK = 32 << 10
 """Floats of the filter that one task works with. They stay in the second-level cache, beside the patch."""
@@ -69,8 +69,6 @@ class Direct(Kernel):
     panels: Panels
     source: Source
     epilogue: Formula
-    lanewise: bool = False
-    """Whether each output channel comes from its own input channel alone."""
     batched: bool = False
     """Whether each index of the first axis has a filter of its own."""
     height: int = 1
@@ -97,7 +95,7 @@ class Direct(Kernel):
         staging = staging_cycles(sizes, self._staged, self.isa.lanes)
         room = max(PATCH, MAX_HEIGHT * 2 * self.panels.depth * self.panels.groups)
         fits = (units == 1) | ((units <= MAX_UNITS) & (pixels * self._staged <= room))
-        each = task * self._chunks + staging * (self._chunks if self.lanewise else 1)
+        each = task * self._chunks + staging
         return np.where(fits, each, np.inf), task + staging
 
     @property
@@ -116,8 +114,7 @@ class Direct(Kernel):
     def _chunk(self) -> int:
         """Panels in a task."""
         panels = self.panels
-        most = 1 if self.lanewise else min(CHUNK // panels.size, MAX_COLUMNS // panels.width)
-        return even_part(panels.count, most)
+        return even_part(panels.count, min(CHUNK // panels.size, MAX_COLUMNS // panels.width))
 
     @property
     def _chunks(self) -> int:
@@ -126,16 +123,25 @@ class Direct(Kernel):
     @property
     def _staged(self) -> int:
         """Channels in the patch."""
-        return self._chunk * self.panels.width if self.lanewise else self.channels
+        return self.channels
+
+    @property
+    def _source_shape(self) -> tuple[int, ...]:
+        return (*(axis.size for axis in self.axes), self.channels)
+
+    @cached_property
+    def _plain_source(self) -> Load | None:
+        """If the source is one array, with its channels side by side."""
+        steps = [step for formula in self.source for step in formula.steps]
+        if [step.op for step in steps] != [LOAD]:
+            return None
+        load: Load = steps[0].detail
+        return load if self.source[0].columns(load) in ((), ((self.channels, 1, ()),)) else None
 
     @cached_property
     def _in_place(self) -> Load | None:
         """The source, if the product can read it where it lies."""
-        steps = [step for formula in self.source for step in formula.steps]
-        if self.lanewise or not all(axis.is_plain for axis in self.axes) or [s.op for s in steps] != [LOAD]:
-            return None
-        load: Load = steps[0].detail
-        return load if self.source[0].columns(load) in ((), ((self.channels, 1, ()),)) else None
+        return self._plain_source if all(axis.is_plain for axis in self.axes) else None
 
     @cached_property
     def _patch(self) -> Patch:
@@ -172,12 +178,12 @@ class Direct(Kernel):
     def write_task(self, b: Builder, task: Task) -> None:
         block = self._patch.block(b, task.number // self._chunks)
         chunk = self._own_chunk(b, task)
-        with b.when(True if self.lanewise else self._is_new_block(task)):
-            self._stage(b, task, block, chunk.columns if self.lanewise else Columns(0, self.channels))
+        with b.when(self._is_new_block(task)):
+            self._stage(b, task, block)
         count, (tables, depth, a_step) = math.prod(block.counts), self._runs()
         edges = b.table([*itertools.accumulate(map(len, tables), initial=0)])
         starts = b.table([offset for table in tables for pair in table for offset in pair] or [0])
-        tile = Tile(self.isa, self.height, self.panels.vectors, a_step, self.panels.width, self.lanewise)
+        tile = Tile(self.isa, self.height, self.panels.vectors, a_step, self.panels.width)
         with b.loop(0, count, self.height) as top, b.nest([len(tables)]) as (phase,):
             begin = (edges + phase).index()
             runs = Runs(starts + 2 * begin, (edges + phase + 1).index() - begin, depth)
@@ -198,16 +204,18 @@ class Direct(Kernel):
         stop = b.index(panels.first_column(last)).least(self._columns)
         return Chunk(first, last, Columns(panels.first_column(first), stop, panels.columns % b.lanes > 0))
 
-    def _stage(self, b: Builder, task: Task, block: Block, channels: Columns) -> None:
+    def _stage(self, b: Builder, task: Task, block: Block) -> None:
         """Also lists the block's units, and where the product finds each one's first sample."""
         if not self._in_place:
-            self._patch.stage(b, block, self.source, task.buffers, channels, task.scratch["patch"])
+            self._patch.stage(
+                b, block, self.source, task.buffers, Columns(0, self.channels), task.scratch["patch"]
+            )
         rows, listed = task.scratch["rows"].of(I32), task.scratch["units"].of(I32)
         count = b.variable(b.index(0))
         with b.nest(block.counts) as places:
             units = [first + place for first, place in zip(block.firsts, places, strict=True)]
             if load := self._in_place:
-                offset = load.indexing.at(b, (*(axis.size for axis in self.axes), self.channels), units)
+                offset = load.indexing.at(b, self._source_shape, units)
             else:
                 offset = dot(places, self._patch.unit_pitches)
             (rows + count.value).store(b.index(offset).resized(I32))
@@ -279,7 +287,7 @@ class Direct(Kernel):
             for index, axis in zip(place, self.axes, strict=True)
             if axis.units * axis.slots > axis.outputs
         ]
-        with b.when(reduce(lambda x, y: x & y, checks) if checks else True):
+        with b.when(all_of(checks)):
             pixel = dot(place, pitches_of(shape, self.epilogue.width))
 
             def sink(result: int, column: Index, count: Count, value: Float) -> None:

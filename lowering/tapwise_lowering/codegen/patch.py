@@ -7,15 +7,16 @@ patch holds the zero padding too, so the product needs no care at the edges.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapwise_lowering.codegen import planes
 from tapwise_lowering.codegen.builder import Builder
-from tapwise_lowering.codegen.formula import Buffers, Columns, Row, Source
+from tapwise_lowering.codegen.formula import Buffers, Columns, Count, Formula, Row, Source
 from tapwise_lowering.codegen.kernel import LINE, ceil_div, dot, pitches_of, unravel
-from tapwise_lowering.codegen.values import Index, Int, Pointer
+from tapwise_lowering.codegen.values import Bool, Float, Index, Int, Pointer, all_of
 
 CORES = 3
 """Blocks are cut so that this many finish together. More cores share the same blocks."""
@@ -191,18 +192,52 @@ class Patch:
         columns: Columns,
         memory: Pointer,
     ) -> None:
-        with b.nest([axis.extent(n) for axis, n in zip(self.axes, block.counts, strict=True)]) as places:
+        sizes, last = [axis.size for axis in self.axes], self.axes[-1]
+        is_whole = isinstance(columns.stop, int) and columns.stop == self.pitch == sum(
+            f.width for f in source
+        )
+        by_rows = planes.along_pixels(source, sizes, b.lanes) if is_whole and last.is_dense else None
+        extents = [axis.extent(n) for axis, n in zip(self.axes, block.counts, strict=True)]
+        with b.nest(extents[:-1] if by_rows else extents) as places:
             samples = [*map(Axis.sample, self.axes, block.firsts, places)]
-            pixel = memory + dot(places, self.pitches)
-            checks = [
-                (b.index(sample) >= 0) & (b.index(sample) < axis.size)
-                for axis, sample in zip(self.axes, samples, strict=True)
-                if axis.is_padded
-            ]
-            inside = reduce(lambda x, y: x & y, checks) if checks else None
-            with b.when(True if inside is None else inside):
-                Row(b, buffers, [axis.size for axis in self.axes], samples).write(source, columns, pixel)
-            if inside is not None:
+            pixel = memory + dot(places, self.pitches[: len(places)])
+            inside = are_inside(b, self.axes, samples)
+            if by_rows:
+                if any(axis.is_padded for axis in self.axes):
+                    _clear(b, pixel, Columns(0, extents[-1] * self.pitch))
+                with b.when(inside):
+                    row = Row(b, buffers, sizes[:-1], samples)
+                    self._stage_row(row, by_rows, b.index(last.origin(block.firsts[-1])), extents[-1], pixel)
+                return
+            with b.when(inside):
+                Row(b, buffers, sizes, samples).write(source, columns, pixel)
+            if isinstance(inside, Bool):
                 with b.when(~inside):
-                    for column, count in columns.vectors(b):
-                        (pixel + (column - columns.start)).store(b.vector(0), count)
+                    _clear(b, pixel, columns)
+
+    def _stage_row(self, row: Row, formula: Formula, first: Int, pixels: Index, memory: Pointer) -> None:
+        vectors: list[Float] = []
+
+        def sink(_: int, column: Index, count: Count, value: Float) -> None:
+            vectors.append(value)
+            if len(vectors) == self.pitch:
+                planes.store_interleaved(row.b, vectors, memory + (column - first) * self.pitch, count)
+                vectors.clear()
+
+        start = first.most(0)
+        row.run(formula, Columns(start, (first + pixels).least(formula.width).most(start)), sink)
+
+
+def are_inside(b: Builder, axes: Sequence[Axis], samples: Sequence[Index]) -> Bool | bool:
+    """Whether none is padding. The `samples` may leave out the last axes."""
+    checks = [
+        (b.index(sample) >= 0) & (b.index(sample) < axis.size)
+        for axis, sample in zip(axes, samples, strict=False)
+        if axis.is_padded
+    ]
+    return all_of(checks)
+
+
+def _clear(b: Builder, memory: Pointer, columns: Columns) -> None:
+    for column, count in columns.vectors(b):
+        (memory + (column - columns.start)).store(b.vector(0), count)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tapwise_lowering.codegen import transforms
+from tapwise_lowering.codegen.depthwise import Depthwise
 from tapwise_lowering.codegen.direct import ONE_TAP, Direct, Taps
 from tapwise_lowering.codegen.formula import Formula
 from tapwise_lowering.codegen.gradient import Gradient
@@ -75,7 +76,8 @@ def _candidates(isa: InstructionSet, layer: Layer, role: Role) -> Iterator[tuple
         (layer.outputs, layer.channels) if role == Role.INPUT else (layer.channels, layer.outputs)
     )
     panels = Panels(isa, groups, layer.taps * channels // layer.groups, columns // groups)
-    yield name, Plan(*Direct(isa, 0, axes, taps, channels, panels, (), _NOTHING, lanewise).planned())
+    kind = Depthwise if lanewise else Direct
+    yield name, Plan(*kind(isa, 0, axes, taps, channels, panels, (), _NOTHING).planned())
     if takes_tiles:
         yield WINOGRAD, Plan(*Winograd(isa, 0, tiled, taps, channels, panels, (), _NOTHING).planned())
 

@@ -37,7 +37,7 @@ class Tile(Routine):
     a_step: int
     b_step: int
     lanewise: bool = False
-    """Whether a has columns too, as in a depthwise convolution."""
+    """Whether a has columns too, as in the gradient of a depthwise filter."""
     accumulates: bool = False
     """Whether it adds to the sums that are there."""
     parameters = (Pointer, Pointer, Pointer, Pointer, Int, Int, Pointer, Int, Pointer)
@@ -72,7 +72,7 @@ class Tile(Routine):
                         x = scalar or (row + k + n * lanes).floats(lanes)
                         total.value = x.fma(factors[n], total.value)
                 at.value += self.b_step
-                if not (self.lanewise or self.accumulates):
+                if not self.accumulates:
                     ahead.value.prefetch()
                     ahead.value += LINE
         for row, own in enumerate(sums):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -117,6 +117,10 @@ class Bool(Value):
     def select(self, yes: Any, no: Any) -> Any:
         typed = yes if isinstance(yes, Value) else no
         return typed.like(self.code.select(self.llvm, typed.operand(yes), typed.operand(no)))
+
+
+def all_of(conditions: Sequence[Bool]) -> Bool | bool:
+    return reduce(lambda x, y: x & y, conditions) if conditions else True
 
 
 class Number(Value):

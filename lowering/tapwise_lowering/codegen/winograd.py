@@ -82,7 +82,7 @@ class Winograd(Direct):
     def write_task(self, b: Builder, task: Task) -> None:
         block, panels, scratch = self._patch.block(b, task.number // self._chunks), self.panels, task.scratch
         with b.when(self._is_new_block(task)):
-            self._stage(b, task, block, Columns(0, self.channels))
+            self._stage(b, task, block)
             self._transform_inputs(b, task, block)
         count = math.prod(block.counts)
         with b.loop(*self._own_chunk(b, task)[:2]) as panel:

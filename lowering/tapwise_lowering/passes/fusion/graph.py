@@ -231,6 +231,15 @@ def _pad(x: Node, value: Node, *, padding_config: Sequence[tuple[int, int, int]]
     return x
 
 
+def zero_margins(x: Node) -> tuple[int, int] | None:
+    """If it only puts zeros before and after its input, along one axis: how many."""
+    if x.op != CHOOSE or not (config := getattr(x.plain, "keywords", {}).get("padding_config")):
+        return None
+    (before, after, between), value = config[x.detail.axis], x.inputs[1]
+    is_zero = value.op == CONSTANT and value.array == 0
+    return (before, after) if is_zero and not between and min(before, after) >= 0 else None
+
+
 def reads_through(x: Any, passes: Sequence[Pass], transposed: bool) -> bool:
     """Whether kernels can take this resize or pad: most must leave the last axis to their vectors."""
     if not _is_supported(x) or x.dtype != FLOAT32 or isinstance(passes[0].map, FixedPoint):
