@@ -158,8 +158,10 @@ class Depthwise(Direct):
         def multiply(strip: Strip, column: Index, count: Count) -> None:
             sums = [b.variable(b.vector(0)) for _ in range(strip.units)]
             with b.loop(0, runs) as run:
-                a, w = ((task.scratch["runs"].of(I32) + (2 * run + side)).index() for side in (0, 1))
-                samples, weights = x + (a + column), panel + (w + (column - columns.start))
+                in_x, in_panel = (
+                    (task.scratch["runs"].of(I32) + (2 * run + side)).index() for side in (0, 1)
+                )
+                samples, weights = x + (in_x + column), panel + (in_panel + (column - columns.start))
                 pairs = self._unrolled or ONE_TAP.slots[0]
                 factors = {w: (weights + w * self.panels.width).floats(b.lanes) for _, w in pairs}
                 uses = sorted(

@@ -1,4 +1,4 @@
-"""A picture's few channels fill no vector. So they are read along the picture's rows, and then interleaved."""
+"""A picture's few channels fill no vector, so they are read along its rows and then interleaved."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ def along_pixels(source: Source, sizes: Sequence[int], lanes: int) -> Formula | 
         return None
     steps, results = list[Step](), list[int]()
     try:
-        for part, channel in [(part, n) for part in source for n in range(part.width)]:
+        for part, channel in [(each, n) for each in source for n in range(each.width)]:
             first = len(steps)
             for op, operands, detail in part.steps:
                 if op == LOAD:

@@ -6,12 +6,15 @@ on the array as it lies. Any other op gets its operands put in order first.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
+
+from tapwise_lowering import compat
+from tapwise_lowering.passes.equations import variables
 
 Order = tuple[int, ...]
 
@@ -76,6 +79,21 @@ def _rule(*primitives: str, on: Sequence[str] = tuple(RULES)) -> Callable[[Rule]
         return rule
 
     return register
+
+
+def leaving(jaxpr: Any, results: set[Any]) -> set[Any]:
+    """The variables that only elementwise ops part from the `results`, which will be in the model's order."""
+    found, staying = set(results), set[Any]()
+    for equation in reversed(jaxpr.eqns):
+        leaves = [var in found and var not in staying for var in equation.outvars]
+        if (callee := compat.callee(equation)) is not None:
+            inner = leaving(callee.jaxpr, variables(compress(callee.jaxpr.outvars, leaves)))
+            found, passes = found | inner, [var in inner for var in callee.jaxpr.invars]
+        else:
+            passes = [equation.primitive.name in ELEMENTWISE and all(leaves)] * len(equation.invars)
+        found |= variables(compress(equation.invars, passes))
+        staying |= variables(x for x, does in zip(equation.invars, passes, strict=True) if not does)
+    return found - staying
 
 
 def _leader(views: Sequence[View]) -> View:
@@ -156,6 +174,13 @@ def _reverse(bind: Bind, x: View, *, dimensions: Order) -> View:
 @_rule("slice")
 def _slice(bind: Bind, x: View, **bounds: Order | None) -> View:
     return x._replace(array=bind(x.array, **{n: b and _reordered(b, x.order) for n, b in bounds.items()}))
+
+
+@_rule("dynamic_update_slice")
+def _update(bind: Bind, x: View, part: View, *starts: View) -> View:
+    order = (leader := x if x.say else part).order
+    array = bind(x.arranged(order), part.arranged(order), *(each.array for each in _reordered(starts, order)))
+    return leader._replace(array=array)
 
 
 @_rule("pad")

@@ -1,5 +1,6 @@
 """Goes through a traced function once more: in its best layout, and with a strategy for each kernel."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -43,12 +44,14 @@ class Rewriter:
         """The variable that each kernel gives → the kernel's strategy."""
         self.backward: set[Any] = set()
         """The variables that depend on the gradients."""
+        self._leaving: set[Any] = set()
 
     def run(self, closed: ClosedJaxpr, arrays: Sequence[Array]) -> list[Array]:
         self.backward = set(closed.jaxpr.invars[len(arrays) - self._gradients :])
         for equation in closed.jaxpr.eqns:
             if not self.backward.isdisjoint(variables(equation.invars)):
                 self.backward.update(equation.outvars)
+        self._leaving = layout.leaving(closed.jaxpr, variables(closed.jaxpr.outvars))
         return [y.arranged() for y in self._run(closed, [View.of(x, GIVEN) for x in arrays])]
 
     def _run(self, closed: ClosedJaxpr, arguments: Sequence[View]) -> list[View]:
@@ -69,6 +72,9 @@ class Rewriter:
         if (callee := compat.callee(equation)) is not None:
             return self._run(callee, views)
         primitive, bind = equation.primitive, partial(self._bind, equation)
+        is_last = primitive is taps_p and equation.outvars[0] in self._leaving
+        if is_last and equation.outvars[0].aval.size >= 2 * math.prod(views[0].shape):
+            views = [View.of(views[0].arranged(), views[0].say)]  # less to put in order now than after it
         if rule := layout.RULES.get(self.platform, {}).get(primitive.name):
             made = rule(bind, *views, **equation.params)
             return list(made) if primitive.multiple_results else [made]

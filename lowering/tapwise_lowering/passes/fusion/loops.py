@@ -16,7 +16,7 @@ from tapwise_lowering.codegen.indexing import Indexing, NotIndexableError
 from tapwise_lowering.codegen.kernel import MAX_SCRATCH
 from tapwise_lowering.codegen.loop import Loop
 from tapwise_lowering.passes.fusion.caller import Caller
-from tapwise_lowering.passes.fusion.nodes import OPAQUE, PRODUCT, VIEWS, Extents, Node
+from tapwise_lowering.passes.fusion.nodes import OPAQUE, PRODUCT, TRANSPOSE, VIEWS, Extents, Node
 from tapwise_lowering.passes.fusion.walk import Walk
 
 SMALL = 256
@@ -35,6 +35,8 @@ def along_rows(caller: Caller, node: Node, replaced: Mapping[Node, Node]) -> lis
         lanes, (size // width, width), goal=node, static=node.static, reduces=bool(reduced), periodic=True
     )
     source = walk.source([], [node]) if node.reduces_rows else walk.source([node])
+    if node.op == TRANSPOSE and len({x for x in walk.missing if x.op in VIEWS}) > 1:
+        return [node.operands[0]]  # which is less to store than each of the views that it is made of
     if walk.missing:
         return walk.missing
     stored = [node, *walk.to_store([node])]

@@ -71,6 +71,8 @@ def slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
 ) -> Array:
     first, stop = _bounds(x.shape[dim], start, end)
+    if source.shape == x.shape:
+        return source.astype(x.dtype)
     if step == 1:
         return lax.dynamic_update_slice_in_dim(x, source.astype(x.dtype), first, dim % x.ndim)
     return x.at[(*[slice(None)] * (dim % x.ndim), slice(first, stop, step))].set(source.astype(x.dtype))
