@@ -31,7 +31,7 @@ from tapwise_lowering.passes import survey, weight_folding
 from tapwise_lowering.passes.accuracy import with_highest_accuracy
 from tapwise_lowering.passes.fusion.fuser import fuse
 from tapwise_lowering.passes.rewriting import Rewriter, instruction_set
-from tapwise_lowering.passes.workspace import with_workspace
+from tapwise_lowering.passes.workspace import Memory, with_workspace
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class Lowered:
     prepare: ClosedJaxpr
     """From the weights to the prepared values."""
     main: ClosedJaxpr
-    """It takes the prepared values, the `direct` weights, the other arguments, and then any workspace."""
+    """It takes the prepared values, the `direct` weights, and the other arguments, but for any `memory`."""
     prepared: list[str]
     """The names of the prepared values. Equal names mean equal values, also between programs of one model."""
     weights: int
@@ -74,8 +74,8 @@ class Lowered:
     direct: list[int]
     """The weights that `main` reads as they are. The others need not stay in memory."""
     microbatches: int
-    workspace: int
-    """Its floats, or 0 if `main` takes none."""
+    memory: Memory | None
+    """What `main` takes by address."""
     results: Any
     """The tree that the flat results make up."""
     survey: Callable[[], survey.Survey]
@@ -96,10 +96,10 @@ def lower(graph: Graph, sizes: Mapping[str, int], options: Options, signature: S
     prepare, main, prepared, direct = weight_folding.split(
         optimized, [*signature.weights], not options.one_run
     )
-    main, workspace = with_workspace(main)
+    main, memory = with_workspace(main)
     listing = partial(boundary.call, survey.survey, traced.jaxpr.jaxpr, main.jaxpr, graph.nodes, rewriter)
     weights, results = len(signature.weights), jax.tree.structure(traced.out_info)
-    return Lowered(traced.jaxpr, prepare, main, prepared, weights, direct, count, workspace, results, listing)
+    return Lowered(traced.jaxpr, prepare, main, prepared, weights, direct, count, memory, results, listing)
 
 
 def trace(

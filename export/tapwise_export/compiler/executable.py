@@ -82,6 +82,7 @@ def compile_program(
     seconds, count = time.perf_counter() - started, lowered.microbatches
     prepared = sum(value.size * value.dtype.itemsize for value in lowered.prepare.out_avals)
     if (peak := peak_memory(compiled.main)) is not None:  # with all the weights, as when they are prepared
+        peak += lowered.memory.nbytes if lowered.memory else 0
         peak += weight_bytes(program) - sum(nbytes(program.arguments[n], {}) for n in lowered.direct)
     if peak is not None and count > 1:
         # One microbatch on each core, beside the whole batch's inputs and outputs.

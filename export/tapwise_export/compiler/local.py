@@ -98,7 +98,7 @@ def build(lowered: Lowered, handle: Any, compile_traced: Callable[..., Any]) -> 
         lowered.weights,
         lowered.direct,
         lowered.microbatches,
-        lowered.workspace,
+        lowered.memory,
     )
 
 

@@ -1,6 +1,5 @@
 """A compiled program: its work on the weights, which is done once, and its work for each call."""
 
-import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from tapwise_export.compiler import workspaces
 from tapwise_export.errors import device_memory_for, is_out_of_memory, out_of_memory
 from tapwise_lowering import boundary, microbatches
+from tapwise_lowering.passes.workspace import Memory
 
 Bound = Callable[..., list[NDArray[Any]]]
 """Takes a program's arguments after the weights."""
@@ -33,8 +33,8 @@ class Executable:
     """Those of them that `main` reads as they are."""
     microbatches: int
     """Equal parts of the batch, which run side by side."""
-    workspace: int = 0
-    """The floats of `main`'s last argument, if it takes a workspace."""
+    memory: Memory | None = None
+    """What `main` takes by address."""
 
     def __call__(self, *arguments: Any) -> list[NDArray[Any]]:
         """For one call, with all of the program's arguments."""
@@ -50,16 +50,15 @@ class Executable:
             with device_memory_for("the prepared weights"):
                 fresh = jax.block_until_ready(boundary.call(self.prepare, *weights))
             values = [shared.setdefault(*named) for named in zip(self.prepared, fresh, strict=True)]
-        run = partial(_run, self.main, (*values, *(weights[n] for n in self.direct)))
-        if self.workspace:
-            run = partial(_in_workspace, run, self.workspace)
-            weakref.finalize(run, workspaces.free_idle, self.workspace)
+        fixed = (*values, *(weights[n] for n in self.direct))
+        run: Bound = partial(_run, self.main)
+        run = workspaces.Lender(run, self.memory, fixed) if self.memory else partial(run, *fixed)
         return run if self.microbatches == 1 else partial(_in_microbatches, run, self.microbatches)
 
 
-def _run(main: Any, fixed: Sequence[Any], *arrays: Any) -> list[NDArray[Any]]:
+def _run(main: Any, *arrays: Any) -> list[NDArray[Any]]:
     try:
-        results = boundary.call(main, *fixed, *arrays)
+        results = boundary.call(main, *arrays)
         for result in results if len(results) > 1 else ():  # each is copied out as soon as it is computed
             result.copy_to_host_async()
         # Given the result of a run that failed, NumPy would make XLA abort the process.
@@ -68,16 +67,6 @@ def _run(main: Any, fixed: Sequence[Any], *arrays: Any) -> list[NDArray[Any]]:
         if is_out_of_memory(error):
             raise out_of_memory("this call", error) from None
         raise
-
-
-def _in_workspace(run: Bound, floats: int, *arrays: Any) -> list[NDArray[Any]]:
-    try:
-        workspace = workspaces.take(floats)
-    except MemoryError as error:
-        raise out_of_memory("this call", error) from None
-    results = run(*arrays, workspace[:floats])
-    workspaces.put_back(workspace)
-    return results
 
 
 def _in_microbatches(run: Bound, count: int, *arrays: Any) -> list[NDArray[Any]]:

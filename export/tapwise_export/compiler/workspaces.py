@@ -1,15 +1,22 @@
 """The memory that generated kernels pass their arrays in. All of a process's executables share it."""
 
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tapwise_export import allocator
 from tapwise_export.compiler.alignment import empty_aligned
+from tapwise_export.errors import out_of_memory
+from tapwise_lowering.passes.workspace import Memory
 
 _idle: list[NDArray[np.float32]] = []
 """At most one for each call that has run beside the others. A list's pop and append need no lock."""
+_interrupted: list[Any] = []
+"""What a call had lent when it was interrupted. XLA runs on regardless, so this is never freed."""
 
 
 def take(floats: int) -> NDArray[np.float32]:
@@ -34,3 +41,46 @@ def free_idle(floats: int) -> None:
 
 put_back = _idle.append
 allocator.caches.append(_idle.clear)
+
+
+class Lender:
+    """Calls a function whose kernels take some arrays by address, and keeps those alive for them.
+
+    The function's first arguments are `fixed`, and it waits for its results.
+    """
+
+    def __init__(self, run: Callable[..., Any], memory: Memory, fixed: Sequence[Any]) -> None:
+        self._run, self._memory, self._fixed = run, memory, fixed
+        self._passed, self._lent = self._parted(fixed, 0)
+        self._addresses = [x.ctypes.data for x in self._lent]
+        weakref.finalize(self, free_idle, memory.workspace)
+
+    def _parted(self, arrays: Sequence[Any], first: int) -> tuple[list[Any], list[NDArray[Any]]]:
+        """Those that XLA takes and checks, and those that are lent."""
+        passed, lent = [], []
+        for number, array in enumerate(arrays, first):
+            if (shape := self._memory.lent.get(number)) is None:
+                passed.append(array)
+                continue
+            lent.append(x := np.asarray(array, order="C"))
+            if x.shape != shape or x.dtype != np.float32:
+                raise TypeError(f"argument {number} is {x.dtype}{[*x.shape]}; expected float32{[*shape]}")
+        return passed, lent
+
+    def __call__(self, *arrays: Any) -> Any:
+        passed, lent = self._parted(arrays, len(self._fixed))
+        try:
+            workspace = take(self._memory.workspace)
+        except MemoryError as error:
+            raise out_of_memory("this call", error) from None
+        addresses = np.array(
+            [workspace.ctypes.data, *self._addresses, *(x.ctypes.data for x in lent)], np.int64
+        )
+        try:
+            results = self._run(*self._passed, *passed, addresses.view(np.int32).reshape(-1, 2))
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                _interrupted.append((self, workspace, lent))
+            raise
+        put_back(workspace)
+        return results

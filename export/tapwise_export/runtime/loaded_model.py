@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class LoadedModel:
         self._max_shapes, self._lock = max_shapes, threading.Lock()
         self._loaded: dict[Key, Loaded] = {}
         self._pending: dict[Key, Pending] = {}
+        self._sizes_of = lru_cache(max_shapes)(partial(_sizes, graph))
 
     @classmethod
     def of_graph(
@@ -155,9 +157,13 @@ class LoadedModel:
                 del self._loaded[min(self._loaded.values(), key=lambda each: each.used_at).key]
         return loaded
 
-    def _arrays_and_sizes(self, inputs: Mapping[str, Any]) -> tuple[Arrays, dict[str, int]]:
+    def _arrays_and_sizes(self, inputs: Mapping[str, Any]) -> tuple[Arrays, Mapping[str, int]]:
         arrays = _checked("input", inputs, self.graph.inputs)
-        return arrays, signature.bind(self.graph, {name: array.shape for name, array in arrays.items()})
+        return arrays, self._sizes_of(*(array.shape for array in arrays.values()))
+
+
+def _sizes(graph: Graph, *shapes: tuple[int, ...]) -> Mapping[str, int]:
+    return signature.bind(graph, {spec.name: shape for spec, shape in zip(graph.inputs, shapes, strict=True)})
 
 
 def _checked(

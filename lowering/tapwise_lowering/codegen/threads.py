@@ -22,7 +22,7 @@ MAX_THREADS = 128
 LINGER = 8_000
 """Nanoseconds after a kernel. It bridges the gap to the next, and hardly delays XLA's own loops."""
 FROM_XLA = -1
-"""In place of an offset into the workspace, for a buffer that is an argument or a result of XLA's call."""
+"""In place of the number of an address, for a buffer that is an argument or a result of XLA's call."""
 _MONOTONIC = 1
 _LINE = 64
 
@@ -208,7 +208,7 @@ class Run(Routine):
     def _buffers(self, b: Builder, frame: Pointer) -> Pointer:
         """The kernel's inputs and outputs. The last argument and the last result only order the calls.
 
-        With a workspace, the two arguments before the last are it, and the count and offsets of the buffers.
+        With a workspace, the two arguments before the last are addresses, and the buffers' count and places.
         """
 
         def data(name: str, number: Int) -> Pointer:
@@ -225,11 +225,12 @@ class Run(Routine):
                 (given + first + n).store(data(name, n))
         if not self.has_workspace:
             return given
-        workspace, table = data("args", inputs), data("args", inputs + 1).of(I64)
+        bases, table = data("args", inputs).of(POINTER), data("args", inputs + 1).of(I64)
         addresses, next_given = b.on_stack(POINTER, table.ints()), b.variable(given)
         with b.loop(0, table.ints()) as n:
-            (addresses + n).store(workspace + (offset := (table + n + 1).ints()))
-            with b.when(offset.equals(FROM_XLA)):
+            base, offset = ((table + (2 * n + side)).ints() for side in (1, 2))
+            (addresses + n).store((bases + base.most(0)).pointer() + offset)
+            with b.when(base.equals(FROM_XLA)):
                 (addresses + n).store(next_given.value.pointer())
                 next_given.value += 1
         return addresses

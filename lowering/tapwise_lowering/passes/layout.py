@@ -89,8 +89,11 @@ def leaving(jaxpr: Any, results: set[Any]) -> set[Any]:
         if (callee := compat.callee(equation)) is not None:
             inner = leaving(callee.jaxpr, variables(compress(callee.jaxpr.outvars, leaves)))
             found, passes = found | inner, [var in inner for var in callee.jaxpr.invars]
+        elif equation.primitive.name in ELEMENTWISE and all(leaves):
+            whole = {x for x in variables(equation.invars) if x.aval.shape == equation.outvars[0].aval.shape}
+            passes = [len(whole) == 1] * len(equation.invars)  # another operand has an order of its own
         else:
-            passes = [equation.primitive.name in ELEMENTWISE and all(leaves)] * len(equation.invars)
+            passes = [False] * len(equation.invars)
         found |= variables(compress(equation.invars, passes))
         staying |= variables(x for x, does in zip(equation.invars, passes, strict=True) if not does)
     return found - staying
@@ -200,11 +203,15 @@ def _split(bind: Bind, x: View, *, axis: int, **_: Any) -> list[View]:
     return [x._replace(array=part) for part in bind(x.array, axis=x.place(axis))]
 
 
+def moved(x: View, passes: Sequence[Any]) -> tuple[Any, ...]:
+    """The passes of a resize or a pad, for the array as it lies."""
+    rank = len(x.order)
+    return tuple(one._replace(axis=x.place(one.axis % rank) - rank) for one in passes)
+
+
 @_rule("taps")
 def _taps(bind: Bind, x: View, *, passes: Sequence[Any], **_: Any) -> View:
-    rank = len(x.order)
-    moved = tuple(one._replace(axis=x.place(one.axis % rank) - rank) for one in passes)
-    return x._replace(array=bind(x.array, passes=moved))
+    return x._replace(array=bind(x.array, passes=moved(x, passes)))
 
 
 class _Matrices(NamedTuple):

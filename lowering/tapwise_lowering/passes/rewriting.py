@@ -17,6 +17,7 @@ from tapwise_lowering.ir.dtypes import FLOAT32
 from tapwise_lowering.kernels.convolution.layer import Layer, Role
 from tapwise_lowering.kernels.convolution.primitive import XLA, convolution_p, convolve
 from tapwise_lowering.kernels.taps import lower
+from tapwise_lowering.kernels.taps.axis_map import Pass
 from tapwise_lowering.kernels.taps.primitive import taps_p
 from tapwise_lowering.options import Candidate, Options
 from tapwise_lowering.passes import layout
@@ -26,6 +27,8 @@ from tapwise_lowering.passes.layout import COMPUTED, GIVEN, View
 
 GENERATED = "generated"
 """The strategy of a resize or a pad that a generated kernel reads through."""
+MIN_GROWTH = 3
+"""Of a map after its channels have moved. Less would not repay a second pass over it."""
 
 
 def instruction_set(options: Options) -> InstructionSet | None:
@@ -72,9 +75,9 @@ class Rewriter:
         if (callee := compat.callee(equation)) is not None:
             return self._run(callee, views)
         primitive, bind = equation.primitive, partial(self._bind, equation)
-        is_last = primitive is taps_p and equation.outvars[0] in self._leaving
-        if is_last and equation.outvars[0].aval.size >= 2 * math.prod(views[0].shape):
-            views = [View.of(views[0].arranged(), views[0].say)]  # less to put in order now than after it
+        is_last = primitive is taps_p and self.isa and equation.outvars[0] in self._leaving
+        if is_last and (y := _enlarged_in_order(bind, views[0], **equation.params)):
+            return [y]
         if rule := layout.RULES.get(self.platform, {}).get(primitive.name):
             made = rule(bind, *views, **equation.params)
             return list(made) if primitive.multiple_results else [made]
@@ -116,3 +119,24 @@ class Rewriter:
             x, **params, platform=self.platform, count=self.options.plans - len(generated)
         )
         return generated + [each._replace(run=jax.named_scope(LEFT_TO_XLA)(each.run)) for each in others]
+
+
+def _enlarged_in_order(
+    bind: layout.Bind, x: View, *, passes: Sequence[Pass], transposed: bool
+) -> View | None:
+    """A resize whose result is wanted in the model's order, as a segmenter's logits are.
+
+    The channels move after the last axis is resized, while the map is still small. So each pass has whole
+    vectors: the first along the channels, and the others along the rows.
+    """
+    rank, order = len(x.order), tuple(sorted(x.order))
+    last, others = (
+        [one for one in passes if (one.axis % rank == rank - 1) == is_it] for is_it in (True, False)
+    )
+    grows = math.prod(lower.result_shape(x.shape, others, transposed)) >= MIN_GROWTH * math.prod(x.shape)
+    if not (
+        last and grows and x.moves(order) and reads_through(x.array, layout.moved(x, passes), transposed)
+    ):
+        return None
+    wide = x._replace(array=bind(x.array, passes=layout.moved(x, last)))
+    return View.of(bind(wide.arranged(), passes=tuple(others)), x.say)

@@ -2,11 +2,15 @@
 
 XLA would allocate them anew for each call, and the page faults can cost a tenth of its time. Kernels run in
 a fixed order, so arrays whose lives do not overlap can share their memory.
+
+An argument that only kernels read is lent to them by its address. XLA takes more than a microsecond over each
+of a model's hundreds of weights, and would copy an input that is not aligned to its liking.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.core import ShapedArray
@@ -31,25 +35,45 @@ class Life:
     first: int
     last: int
     offset: int = 0
+    address: int = 0
+    """Which of the addresses it lies at. The first is the workspace's."""
 
     @property
     def end(self) -> int:
         return self.offset + round_up(self.floats, LINE)
 
 
-def with_workspace(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, int]:
-    """The function with a workspace as its last argument, and the floats in that. With 0, it is unchanged."""
+class Memory(NamedTuple):
+    """What a function's last argument has the addresses of: a workspace, and then the lent arguments."""
+
+    workspace: int
+    """Floats."""
+    lent: Mapping[int, tuple[int, ...]]
+    """The shapes of the float32 arguments that it no longer takes, by the places that they had."""
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * (self.workspace + sum(map(math.prod, self.lent.values())))
+
+
+def with_workspace(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, Memory | None]:
+    """With None, the function is unchanged."""
     jaxpr = closed.jaxpr
     lives = _lives(jaxpr)
-    if (floats := place([*dict.fromkeys(lives.values())])) < MIN_FLOATS:
-        return closed, 0
-    workspace = Var(ShapedArray((floats,), np.float32))
+    if (floats := place([life for life in dict.fromkeys(lives.values()) if not life.address])) < MIN_FLOATS:
+        return closed, None
+    lent = {number: var for number, var in enumerate(jaxpr.invars) if var in lives}
+    for address, var in enumerate(lent.values(), 1):
+        lives[var].address = address
+    addresses = Var(ShapedArray((1 + len(lent), 2), np.int32))
     equations = [
-        _placed(equation, lives, workspace) if _takes_turns(equation) else equation
+        _placed(equation, lives, addresses) if _takes_turns(equation) else equation
         for equation in jaxpr.eqns
         if not (_is_reshape(equation) and equation.outvars[0] in lives)
     ]
-    return compat.part_of(closed, [*jaxpr.invars, workspace], equations, jaxpr.outvars), floats
+    arguments = [*(var for var in jaxpr.invars if var not in lives), addresses]
+    memory = Memory(floats, {number: var.aval.shape for number, var in lent.items()})
+    return compat.part_of(closed, arguments, equations, jaxpr.outvars), memory
 
 
 def place(lives: Sequence[Life]) -> int:
@@ -77,7 +101,8 @@ def _is_reshape(equation: Any) -> bool:
 
 def _lives(jaxpr: Any) -> dict[Any, Life]:
     """Of the arrays that XLA never reads. An array and its reshapes have the same one."""
-    lives: dict[Any, Life] = {}
+    floats = (var for var in jaxpr.invars if var.aval.dtype == np.float32)
+    lives = {var: Life(var.aval.size, 0, 0, address=1) for var in floats}
     for_xla = variables(jaxpr.outvars)
     for number, equation in enumerate(jaxpr.eqns):
         read = [lives[var] for var in variables(equation.invars) if var in lives]
@@ -93,18 +118,19 @@ def _lives(jaxpr: Any) -> dict[Any, Life]:
     return {var: life for var, life in lives.items() if life not in taken}
 
 
-def _placed(equation: Any, lives: Mapping[Any, Life], workspace: Var) -> Any:
-    def offset(atom: Any) -> int:
-        return FROM_XLA if isinstance(atom, Literal) or atom not in lives else lives[atom].offset
+def _placed(equation: Any, lives: Mapping[Any, Life], addresses: Var) -> Any:
+    def where(atom: Any) -> tuple[int, int]:
+        life = None if isinstance(atom, Literal) else lives.get(atom)
+        return (life.address, life.offset) if life else (FROM_XLA, 0)
 
     *operands, turn = equation.invars
-    results = [var for var in equation.outvars if offset(var) == FROM_XLA]
+    results = [var for var in equation.outvars if where(var)[0] == FROM_XLA]
     changed = {
         "handler": replace(equation.params["handler"], has_workspace=True),
         "shapes": tuple(var.aval.shape for var in results),
-        "offsets": tuple(map(offset, [*operands, *equation.outvars[:-1]])),
+        "places": tuple(map(where, [*operands, *equation.outvars[:-1]])),
     }
-    kept = [atom for atom in operands if offset(atom) == FROM_XLA]
+    kept = [atom for atom in operands if where(atom)[0] == FROM_XLA]
     return equation.replace(
-        invars=[*kept, workspace, turn], outvars=results, params=equation.params | changed
+        invars=[*kept, addresses, turn], outvars=results, params=equation.params | changed
     )

@@ -77,6 +77,30 @@ def test_channels_are_moved_only_at_the_ends_and_weights_only_at_load(head):
     )
 
 
+class Logits(nn.Module):
+    """It writes to a slice of its maps, and enlarges them last."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 5, 1)
+
+    def forward(self, x):
+        y = self.first(x)
+        y[:, 4:12] += 1
+        return F.interpolate(self.last(y), scale_factor=4, mode="bilinear").sigmoid()
+
+
+def test_channels_are_moved_within_the_last_enlargement_and_not_for_a_write_to_a_slice(export):
+    model, x = Logits().eval(), noise(2, 3, 20, 24)
+    bundle = export(model, x, dynamic={"x": {0: "batch"}}, formats=[], quick=True)
+    kernels = [handler.kernel for handler in handlers(lowered(forward(bundle)).main.jaxpr)]
+    moved = [
+        each.outputs[0] for each in kernels if type(each).__name__ == "Pack" and each.outputs[0] > x.size
+    ]
+    assert moved == [2 * 5 * 20 * 4 * 24]
+    assert_matches(bundle.run({"x": x})["output"], model(torch.tensor(x)).detach().numpy())
+
+
 def test_portable_files_keep_plain_convolutions(head):
     assert len(re.findall(r"stablehlo\.convolution", text := head[1].stablehlo())) == 2
     assert "dot_general" not in text.partition("stablehlo.convolution")[0]

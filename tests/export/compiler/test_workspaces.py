@@ -1,9 +1,11 @@
 """The arrays between generated kernels lie in a workspace that calls take turns with."""
 
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -58,15 +60,42 @@ def test_a_call_stays_inside_its_workspace_and_reads_nothing_left_there(skips):
     model, bundle = skips
     program, x = Program(bundle.graph, bundle.manifest.weights), noise(1, 32, 40, 40)
     executable = LocalCompiler().compile(program, {"height": 40})
-    assert x.size <= executable.workspace <= 4 * x.size
+    assert x.size <= executable.memory.workspace <= 4 * x.size
     give_back()
-    (used := workspaces.take(executable.workspace + 4096)).fill(np.nan)
+    (used := workspaces.take(executable.memory.workspace + 4096)).fill(np.nan)
     workspaces.put_back(used)
     results = executable(*(bundle.weights[name] for name in program.signature.weights), x)
     for actual, expected in zip(results, model(torch.tensor(x)), strict=True):
         assert_matches(actual, expected.detach().numpy())
     assert np.isfinite(used[: x.size]).all()
-    assert np.isnan(used[executable.workspace :]).all()
+    assert np.isnan(used[executable.memory.workspace :]).all()
+
+
+def test_an_input_is_lent_however_it_lies_and_never_at_another_size(skips):
+    _, bundle = skips
+    program, x = Program(bundle.graph, bundle.manifest.weights), noise(1, 32, 40, 40)
+    executable = LocalCompiler().compile(program, {"height": 40})
+    run = executable.bind([bundle.weights[name] for name in program.signature.weights], {})
+    assert x.shape in executable.memory.lent.values()
+    shifted = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    for same in (shifted, np.asfortranarray(x), x[..., ::-1].copy()[..., ::-1], jnp.asarray(x)):
+        np.testing.assert_equal(run(same), run(x))
+    for other in (x[:, :, :39], x.astype(np.float16)):
+        with pytest.raises(TypeError, match=r"expected float32\[1, 32, 40, 40\]"):
+            run(other)
+
+
+def test_an_interrupted_call_keeps_what_it_lent():
+    def interrupted(addresses):
+        raise KeyboardInterrupt
+
+    lender, x = workspaces.Lender(interrupted, workspace.Memory(16, {0: (3,)}), ()), noise(3)
+    lent = weakref.ref(x)
+    with pytest.raises(KeyboardInterrupt):
+        lender(x)
+    del x, lender
+    gc.collect()
+    assert lent() is not None
 
 
 def test_calls_at_once_and_at_other_shapes_do_not_meet(skips):

@@ -105,6 +105,45 @@ def test_a_random_convolution_and_its_gradients_are_pytorchs(chosen, seed):
     check_every_strategy(layer, given, chosen)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        pytest.param(Layer(2, (300,), 20, 20, (31,), (1,), ((15, 15),), (1,), 20), id="a long window"),
+        pytest.param(Layer(1, (400,), 20, 20, (3,), (1,), ((150, 150),), (150,), 20), id="mostly padding"),
+        pytest.param(Layer(1, (20, 33), 70, 70, (3, 3), (1, 1), ((12, 12),) * 2, (12, 12), 70), id="dilated"),
+        pytest.param(
+            Layer(1, (2, 1), 9, 9, (7, 7), (2, 2), ((3, 3),) * 2, (1, 1), 9), id="within its window"
+        ),
+        *(
+            pytest.param(Layer(2, (9, 37), n, 8, (3, 5), (2, 2), ((1, 1), (3, 3)), (1, 1)), id=f"{n} planes")
+            for n in (1, 2, 3, 4)
+        ),
+    ],
+)
+@pytest.mark.parametrize("chosen", NATIVE, ids=lambda each: each.name)
+def test_a_layer_at_the_edge_of_a_kernels_reach_is_pytorchs(chosen, layer):
+    given = {role: noise(*layer.shape(role), seed=n) for n, role in enumerate(Role)}
+    check_every_strategy(layer, given, chosen)
+
+
+@pytest.mark.parametrize(("fill", "before"), [(0, 0), (0, 2), (0, -2), (1.5, 1)])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_pad_before_a_convolution_becomes_its_padding_only_if_it_adds_zeros(groups, fill, before):
+    x, weight = noise(2, 3, 11, 40), noise(3, 3 // groups, 3, 3, seed=1)
+    layer = Layer(2, (12 + before, 42), 3, 3, (3, 3), (2, 2), ((1, 1), (0, 0)), (1, 1), groups)
+
+    def function(x, weight):
+        padded = lax.pad(x, np.float32(fill), [(0, 0, 0), (0, 0, 0), (before, 1, 0), (0, 2, 0)])
+        strategy = plans.DIRECT if groups == 1 else plans.DEPTHWISE
+        return [convolve(padded.transpose(0, 2, 3, 1), weight, layer, Role.OUTPUT, strategy)]
+
+    (actual,), made = fused(function, [x, weight])
+    padded = F.pad(torch.tensor(x), (0, 2, before, 1), value=fill)
+    expected = F.conv2d(padded, torch.tensor(weight), None, 2, (1, 0), 1, groups).movedim(1, -1)
+    assert relative_error(actual, expected.numpy()) <= 1e-5
+    assert (made[-1].axes[1].size == 11) == (fill == 0 and before >= 0)
+
+
 @pytest.mark.parametrize("poisoned", [Role.INPUT, Role.OUTPUT])
 @pytest.mark.parametrize(
     "layer",
