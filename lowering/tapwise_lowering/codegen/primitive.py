@@ -44,11 +44,19 @@ def call(
 
 
 def _lower(
-    context: Any, *operands: Any, handler: Handler, shapes: Any, overwrites: Any, places: Any = ()
+    context: Any,
+    *operands: Any,
+    handler: Handler,
+    shapes: Any,
+    overwrites: Any,
+    places: Any = (),
+    linger: int = 0,
 ) -> Any:
     """`places` has, for each of the kernel's buffers, the number of an address and an offset from it."""
     if handler.has_workspace:
-        table = np.append(len(places), places).astype(np.int64).view(np.int32)  # JAX may be in 32-bit mode
+        table = (
+            np.append([len(places), linger], places).astype(np.int64).view(np.int32)
+        )  # JAX may be in 32-bit mode
         operands = (*operands[:-1], mlir.ir_constant(table), operands[-1])
         *avals, turn = context.avals_in
         context = context.replace(avals_in=[*avals, ShapedArray(table.shape, table.dtype), turn])

@@ -21,6 +21,8 @@ TEAMS = 32
 MAX_THREADS = 128
 LINGER = 8_000
 """Nanoseconds after a kernel. It bridges the gap to the next, and hardly delays XLA's own loops."""
+LONG_LINGER = 1_000_000
+"""Where no such loop follows. On a shared host, a core that has gone idle can take that long to come back."""
 FROM_XLA = -1
 """In place of the number of an address, for a buffer that is an argument or a result of XLA's call."""
 _MONOTONIC = 1
@@ -45,6 +47,8 @@ class _Team(ctypes.Structure):
         ("threads", c_int64),
         ("kernel", c_void_p),
         ("buffers", c_void_p),
+        ("linger", c_int64),
+        ("rest", c_int64 * 7),
         ("seats", _Seat * MAX_THREADS),
     )
 
@@ -80,7 +84,7 @@ def _now(b: Builder) -> Int:
 def _help(b: Builder) -> None:
     (team,) = b.arguments
     round_, helpers, inside = (field(team, _Team, name) for name in ("round", "helpers", "inside"))
-    served, deadline = b.variable(b.index(0)), b.variable(_now(b) + LINGER)
+    served, needed_at = b.variable(b.index(0)), b.variable(_now(b))
 
     def is_open(number: Int) -> Bool:
         return (number & 1).equals(1) & ~number.equals(served.value)
@@ -95,8 +99,8 @@ def _help(b: Builder) -> None:
             inside.atomic("add", -1)
             served.value = seen
         with b.when((seen & 1).equals(1)):
-            deadline.value = _now(b) + LINGER
-        with b.when(_now(b) > deadline.value):
+            needed_at.value = _now(b)
+        with b.when(_now(b) - needed_at.value > field(team, _Team, "linger").atomic_load()):
             helpers.atomic("add", -1)
             with b.when(~is_open(round_.atomic_load())):  # or a kernel has just counted on this helper
                 b.leave()
@@ -155,7 +159,14 @@ class Run(Routine):
             .least(MAX_THREADS)
             .most(1)
         )
-        job = {"kernel": kernel, "buffers": self._buffers(b, frame), "threads": threads, "joined": b.index(1)}
+        buffers, linger = self._buffers(b, frame)
+        job = {
+            "kernel": kernel,
+            "buffers": buffers,
+            "linger": linger,
+            "threads": threads,
+            "joined": b.index(1),
+        }
         for name, value in job.items():
             field(team, _Team, name).store(value)
         with b.loop(0, threads) as seat:
@@ -205,10 +216,11 @@ class Run(Routine):
                 b.call("sched_yield")
         return team
 
-    def _buffers(self, b: Builder, frame: Pointer) -> Pointer:
-        """The kernel's inputs and outputs. The last argument and the last result only order the calls.
+    def _buffers(self, b: Builder, frame: Pointer) -> tuple[Pointer, Int]:
+        """The kernel's inputs and outputs, and how long its helpers linger.
 
-        With a workspace, the two arguments before the last are addresses, and the buffers' count and places.
+        The last argument and the last result only order the calls. With a workspace, the two arguments before
+        the last are addresses, and a table: the buffers' count, the linger, and each buffer's place.
         """
 
         def data(name: str, number: Int) -> Pointer:
@@ -224,16 +236,16 @@ class Run(Routine):
             with b.loop(0, count) as n:
                 (given + first + n).store(data(name, n))
         if not self.has_workspace:
-            return given
+            return given, b.index(LINGER)
         bases, table = data("args", inputs).of(POINTER), data("args", inputs + 1).of(I64)
         addresses, next_given = b.on_stack(POINTER, table.ints()), b.variable(given)
         with b.loop(0, table.ints()) as n:
-            base, offset = ((table + (2 * n + side)).ints() for side in (1, 2))
+            base, offset = ((table + (2 * n + side)).ints() for side in (2, 3))
             (addresses + n).store((bases + base.most(0)).pointer() + offset)
             with b.when(base.equals(FROM_XLA)):
                 (addresses + n).store(next_given.value.pointer())
                 next_given.value += 1
-        return addresses
+        return addresses, (table + 1).ints()
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,13 @@ from tapwise_lowering import compat
 from tapwise_lowering.codegen.formula import round_up
 from tapwise_lowering.codegen.kernel import LINE
 from tapwise_lowering.codegen.primitive import kernel_p
-from tapwise_lowering.codegen.threads import FROM_XLA
+from tapwise_lowering.codegen.threads import FROM_XLA, LINGER, LONG_LINGER
 from tapwise_lowering.passes.equations import variables
 
 MIN_FLOATS = 1 << 15
 """Of a workspace. A smaller one would not repay being passed."""
+_SHARED_BY_XLA = 1 << 15
+"""Elements, from which XLA may give an op to several threads."""
 
 
 @dataclass(eq=False)
@@ -67,8 +69,8 @@ def with_workspace(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, Memory | None]:
         lives[var].address = address
     addresses = Var(ShapedArray((1 + len(lent), 2), np.int32))
     equations = [
-        _placed(equation, lives, addresses) if _takes_turns(equation) else equation
-        for equation in jaxpr.eqns
+        _placed(equation, lives, addresses, linger) if _takes_turns(equation) else equation
+        for equation, linger in zip(jaxpr.eqns, _lingers(jaxpr.eqns), strict=True)
         if not (_is_reshape(equation) and equation.outvars[0] in lives)
     ]
     arguments = [*(var for var in jaxpr.invars if var not in lives), addresses]
@@ -99,6 +101,19 @@ def _is_reshape(equation: Any) -> bool:
     return equation.primitive.name == "reshape" and equation.params["dimensions"] is None
 
 
+def _lingers(equations: Sequence[Any]) -> list[int]:
+    """For each: long, unless XLA needs its threads before the next kernel, in this call or the next."""
+    lingers, linger = [], LONG_LINGER
+    for equation in reversed([*equations, *equations]):
+        lingers.append(linger)
+        sizes = (getattr(atom.aval, "size", 0) for atom in (*equation.invars, *equation.outvars))
+        if _takes_turns(equation):
+            linger = LONG_LINGER
+        elif not _is_reshape(equation) and max(sizes, default=0) >= _SHARED_BY_XLA:
+            linger = LINGER
+    return lingers[::-1][: len(equations)]
+
+
 def _lives(jaxpr: Any) -> dict[Any, Life]:
     """Of the arrays that XLA never reads. An array and its reshapes have the same one."""
     floats = (var for var in jaxpr.invars if var.aval.dtype == np.float32)
@@ -118,7 +133,7 @@ def _lives(jaxpr: Any) -> dict[Any, Life]:
     return {var: life for var, life in lives.items() if life not in taken}
 
 
-def _placed(equation: Any, lives: Mapping[Any, Life], addresses: Var) -> Any:
+def _placed(equation: Any, lives: Mapping[Any, Life], addresses: Var, linger: int) -> Any:
     def where(atom: Any) -> tuple[int, int]:
         life = None if isinstance(atom, Literal) else lives.get(atom)
         return (life.address, life.offset) if life else (FROM_XLA, 0)
@@ -128,6 +143,7 @@ def _placed(equation: Any, lives: Mapping[Any, Life], addresses: Var) -> Any:
     changed = {
         "handler": replace(equation.params["handler"], has_workspace=True),
         "shapes": tuple(var.aval.shape for var in results),
+        "linger": linger,
         "places": tuple(map(where, [*operands, *equation.outvars[:-1]])),
     }
     kept = [atom for atom in operands if where(atom)[0] == FROM_XLA]
