@@ -19,8 +19,8 @@ from tapwise_lowering.codegen.xla_ffi import field
 TEAMS = 32
 """Kernels that can run at once. One more waits its turn."""
 MAX_THREADS = 128
-LINGER = 8_000
-"""Nanoseconds after a kernel. It bridges the gap to the next, and hardly delays XLA's own loops."""
+LINGER = 100_000
+"""Nanoseconds after a kernel. It bridges small ops, and for so long a loop of XLA's may lack the thread."""
 LONG_LINGER = 1_000_000
 """Where no such loop follows. On a shared host, a core that has gone idle can take that long to come back."""
 FROM_XLA = -1
