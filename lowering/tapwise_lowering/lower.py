@@ -66,7 +66,7 @@ class Lowered:
     prepare: ClosedJaxpr
     """From the weights to the prepared values."""
     main: ClosedJaxpr
-    """It takes the prepared values, the `direct` weights, and the other arguments, but for any `memory`."""
+    """It takes the prepared values, the `direct` weights, and the other arguments."""
     prepared: list[str]
     """The names of the prepared values. Equal names mean equal values, also between programs of one model."""
     weights: int
@@ -75,7 +75,7 @@ class Lowered:
     """The weights that `main` reads as they are. The others need not stay in memory."""
     microbatches: int
     memory: Memory | None
-    """What `main` takes by address."""
+    """If not None, `main` takes one last argument, of addresses, in place of those that this lends."""
     results: Any
     """The tree that the flat results make up."""
     survey: Callable[[], survey.Survey]

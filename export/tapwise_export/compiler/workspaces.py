@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,6 @@ from tapwise_lowering.passes.workspace import Memory
 
 _idle: list[NDArray[np.float32]] = []
 """At most one for each call that has run beside the others. A list's pop and append need no lock."""
-_interrupted: list[Any] = []
-"""What a call had lent when it was interrupted. XLA runs on regardless, so this is never freed."""
 
 
 def take(floats: int) -> NDArray[np.float32]:
@@ -73,14 +72,13 @@ class Lender:
             workspace = take(self._memory.workspace)
         except MemoryError as error:
             raise out_of_memory("this call", error) from None
-        addresses = np.array(
-            [workspace.ctypes.data, *self._addresses, *(x.ctypes.data for x in lent)], np.int64
-        )
-        try:
-            results = self._run(*self._passed, *passed, addresses.view(np.int32).reshape(-1, 2))
-        except BaseException as error:
-            if not isinstance(error, Exception):
-                _interrupted.append((self, workspace, lent))
-            raise
+        addresses = [workspace.ctypes.data, *self._addresses, *(x.ctypes.data for x in lent)]
+        table = empty_aligned((len(addresses), 2), np.int32)
+        table.view(np.int64)[:, 0] = addresses
+        # A signal can end this call while XLA runs on. XLA holds the table until it is done, and so all this.
+        owner = SimpleNamespace(__array_interface__=table.__array_interface__, table=table)
+        owner.lent = (self._lent, lent, workspace)
+        results = self._run(*self._passed, *passed, np.asarray(owner))
+        del owner.lent  # JAX lets go of the table only in a later collection
         put_back(workspace)
         return results

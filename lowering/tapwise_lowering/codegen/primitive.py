@@ -52,11 +52,13 @@ def _lower(
     places: Any = (),
     linger: int = 0,
 ) -> Any:
-    """`places` has, for each of the kernel's buffers, the number of an address and an offset from it."""
+    """`places` has, for each of the kernel's buffers, the number of an address and an offset from it.
+
+    Its helpers then wait `linger` nanoseconds for the next kernel.
+    """
     if handler.has_workspace:
-        table = (
-            np.append([len(places), linger], places).astype(np.int64).view(np.int32)
-        )  # JAX may be in 32-bit mode
+        numbers = np.append([len(places), linger], places).astype(np.int64)
+        table = numbers.view(np.int32)  # JAX may be in 32-bit mode
         operands = (*operands[:-1], mlir.ir_constant(table), operands[-1])
         *avals, turn = context.avals_in
         context = context.replace(avals_in=[*avals, ShapedArray(table.shape, table.dtype), turn])

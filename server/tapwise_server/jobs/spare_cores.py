@@ -1,6 +1,8 @@
 """How many more processes a worker has room for, beside a job that Python's lock holds to one core."""
 
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -10,6 +12,11 @@ from tapwise_lowering.microbatches import core_count
 MAX_PROCESSES = 7
 MAX_BYTES = 2 << 30
 """Of all the further processes on one worker."""
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
 _SAMPLE_SECONDS = 0.25
 _BUSY = 0.6
 """The share of the time that a thread must work to be what a job waits for."""
@@ -31,12 +38,26 @@ def places() -> int:
     return max(1, min(MAX_PROCESSES, core_count() - 1))
 
 
-def room(used: Usage, cores: float, resident: int, available: int) -> int:
-    """For processes like one that has `used` so much of `cores`, and holds `resident` bytes."""
+def room(used: Usage, cores: float) -> int:
+    """For more processes like one that has `used` so much of the `cores`."""
     if used.thread < _BUSY * used.wall:  # it waits for the model, the store or its turn on a core
         return 0
     by_cores = int(cores * used.wall / used.process + 0.65) - 1  # a third of a process's room is worth taking
-    return max(0, min(by_cores, MAX_PROCESSES, min(MAX_BYTES, available // 2) // resident))
+    return max(0, min(by_cores, MAX_PROCESSES))
+
+
+def fits(processes: int, resident: int) -> bool:
+    """Whether this worker has the memory for so many further processes, each of `resident` bytes."""
+    return processes * resident <= min(MAX_BYTES, _available() // 2)
+
+
+def _available() -> int:
+    """A container's limit counts too, which psutil does not see."""
+    free = [psutil.virtual_memory().available]
+    for limit, used in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # there is no such file, or its limit is "max"
+            free.append(int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text()))
+    return int(min(free))
 
 
 class Meter:
@@ -53,9 +74,3 @@ class Meter:
             return None
         self._since = now
         return Usage(*(later - earlier for later, earlier in zip(now, since, strict=True)))
-
-
-def room_here(used: Usage, workers: int) -> int:
-    """For each of the `workers` that share this machine."""
-    resident, available = psutil.Process().memory_info().rss, psutil.virtual_memory().available
-    return room(used, core_count() / workers, resident, available // workers)

@@ -3,12 +3,15 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import combinations
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax import lax
 from torch import nn
 
 import tapwise
@@ -19,6 +22,7 @@ from tapwise_export.compiler.local import LocalCompiler
 from tapwise_export.compiler.program import Program
 from tapwise_lowering.passes import workspace
 from tests.support.references import assert_matches, noise
+from tests.support.services import eventually
 
 
 class Skips(nn.Module):
@@ -85,17 +89,25 @@ def test_an_input_is_lent_however_it_lies_and_never_at_another_size(skips):
             run(other)
 
 
-def test_an_interrupted_call_keeps_what_it_lent():
-    def interrupted(addresses):
-        raise KeyboardInterrupt
+def test_what_an_interrupted_call_lent_lives_as_long_as_xla_runs():
+    """It rests on XLA borrowing an aligned array, where a copy would let go of it at once."""
+    slow = jax.jit(lambda table: lax.fori_loop(0, 10**7, lambda _, y: jnp.sin(y), table.sum() * 1.0))
+    slow = slow.lower(np.zeros((2, 2), np.int32)).compile()
+    running = []
+
+    def interrupted(table):
+        running.append(slow(table))
+        raise TimeoutError
 
     lender, x = workspaces.Lender(interrupted, workspace.Memory(16, {0: (3,)}), ()), noise(3)
     lent = weakref.ref(x)
-    with pytest.raises(KeyboardInterrupt):
+    with suppress(TimeoutError):
         lender(x)
     del x, lender
-    gc.collect()
-    assert lent() is not None
+    gc.collect(1)
+    assert lent() is not None or running[0].is_ready()
+    running.pop().block_until_ready()
+    assert eventually(lambda: gc.collect() >= 0 and lent() is None)
 
 
 def test_calls_at_once_and_at_other_shapes_do_not_meet(skips):

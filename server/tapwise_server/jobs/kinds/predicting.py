@@ -15,6 +15,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from pydantic import Field
 
 from tapwise_export.errors import TooLargeError, naming
@@ -31,6 +32,7 @@ from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_export.verify import rows
 from tapwise_lowering.errors import InputError
+from tapwise_lowering.microbatches import core_count
 from tapwise_server.datasets import sources
 from tapwise_server.errors import ForbiddenError, StoreError
 from tapwise_server.jobs import routing, spare_cores
@@ -69,6 +71,8 @@ class Prepared(Request, extra="ignore"):
     max_file_bytes: int
     helps: str | None = None
     """For a helper: the job whose shards it takes."""
+    resident: int | None = None
+    """For a helper on spare cores: about how many bytes it will take."""
 
     @property
     def view(self) -> View | None:
@@ -124,7 +128,8 @@ def run(request: Mapping[str, Any], context: Context) -> dict[str, Any]:
     with ExitStack() as held:
         work = _Work(job, context, held)
         if job.helps:
-            return {"helped": job.helps, "shards": sum(1 for _ in work.shards())}
+            shards = work.shards() if job.resident is None or work.has_room() else ()
+            return {"helped": job.helps, "shards": sum(1 for _ in shards)}
         if not work.outputs.states():
             work.plan()
         work.recruit()
@@ -186,19 +191,32 @@ class _Work:
         self._send_helpers(queue, places - 1)
 
     def _recruit_spare_cores(self) -> None:
-        if self._meter and (used := self._meter.sample()):
-            hosts = [worker["host"] for worker in self._serving(routing.SPARE_CORES)]
-            if room := spare_cores.room_here(used, max(1, hosts.count(socket.gethostname()))):
-                self._meter = None  # beside its helpers, the job would measure them too
-                self._send_helpers(routing.SPARE_CORES, room * len(hosts))
+        if not (self._meter and (used := self._meter.sample())):
+            return
+        hosts, resident = (
+            [w["host"] for w in self._serving(routing.SPARE_CORES)],
+            psutil.Process().memory_info().rss,
+        )
+        room = spare_cores.room(used, core_count() / max(1, hosts.count(socket.gethostname())))
+        if room := sum(spare_cores.fits(count + 1, resident) for count in range(room)):
+            self._meter = None  # beside its helpers, the job would measure them too
+            self._send_helpers(routing.SPARE_CORES, room * len(hosts), resident=resident)
+
+    def has_room(self) -> bool:
+        """For a helper on spare cores. Its worker may be short of memory, or take many at once."""
+        own = self._queue.get(self._context.attempt.job)
+        beside = (
+            job for job in self._queue.active(KIND) if (job.queue, job.worker) == (own.queue, own.worker)
+        )
+        return spare_cores.fits(sum(job.number <= own.number for job in beside), self._job.resident or 0)
 
     def _serving(self, queue: str) -> list[dict[str, Any]]:
         return [worker for worker in self._queue.worker_registry.living() if queue in worker["queues"]]
 
-    def _send_helpers(self, queue: str, wanted: int) -> None:
+    def _send_helpers(self, queue: str, wanted: int, **more: int) -> None:
         left = sum(shard.digest is None for shard in self.outputs.states())
-        fields = self._job.model_dump(exclude_none=True) | {"helps": self._id}
-        while self._helpers[queue] < wanted and self._helpers.total() < left - 1:
+        fields = self._job.model_dump(exclude_none=True) | {"helps": self._id, **more}
+        while self._helpers[queue] < min(wanted, left - 1):
             with self._store.database.writing() as connection:
                 connection.execute(self._context.fence).one()
                 self._queue.submit_in(connection, JobSpec(KIND, fields, queue, self.total))
