@@ -87,6 +87,7 @@ def lower(graph: Graph, sizes: Mapping[str, int], options: Options, signature: S
     traced, count = trace(graph, sizes, options, signature), 1
     if options.on_cpu and not options.one_run and not signature.wrt:
         count = microbatches.count(graph, sizes, traced.jaxpr, signature.weights)
+        count = count if count > 2 else 1  # of two halves, the slower would leave half of the cores idle
     if count > 1:
         options = replace(options, microbatches=count)
         traced = trace(graph, microbatches.sizes_of_one(graph, sizes, count), options, signature)
