@@ -96,10 +96,13 @@ def _segmenter(config: str, classes: int, **settings: Any) -> Callable[[], nn.Mo
 
 
 def _efficientnet() -> nn.Module:
-    from monai.networks.nets.efficientnet import EfficientNetBN
+    from monai.networks.nets.efficientnet import EfficientNetBN, MBConvBlock
 
     model = EfficientNetBN("efficientnet-b0", pretrained=False)
-    model.drop_connect_rate, model._dropout.p = 0.0, 0.0
+    model._dropout.p = 0.0
+    for block in model.modules():
+        if isinstance(block, MBConvBlock):
+            block.drop_connect_rate = 0.0
     model.set_swish(memory_efficient=False)
     return _Field(model, slice(None))
 
