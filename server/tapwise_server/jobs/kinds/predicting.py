@@ -193,10 +193,10 @@ class _Work:
     def _recruit_spare_cores(self) -> None:
         if not (self._meter and (used := self._meter.sample())):
             return
-        hosts, resident = (
-            [w["host"] for w in self._serving(routing.SPARE_CORES)],
-            psutil.Process().memory_info().rss,
-        )
+        if not spare_cores.room(used, core_count()):  # not even alone, so the database need not be asked
+            return
+        hosts = [worker["host"] for worker in self._serving(routing.SPARE_CORES)]
+        resident = psutil.Process().memory_info().rss
         room = spare_cores.room(used, core_count() / max(1, hosts.count(socket.gethostname())))
         if room := sum(spare_cores.fits(count + 1, resident) for count in range(room)):
             self._meter = None  # beside its helpers, the job would measure them too
