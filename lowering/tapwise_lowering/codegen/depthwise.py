@@ -12,9 +12,9 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from tapwise_lowering.codegen.builder import Builder
-from tapwise_lowering.codegen.direct import ONE_TAP, PATCH, Direct
+from tapwise_lowering.codegen.direct import ONE_TAP, PATCH, Direct, runs_of
 from tapwise_lowering.codegen.formula import Columns, Count, Load, round_up
-from tapwise_lowering.codegen.kernel import Task, dot, even_part, pitches_of, unravel
+from tapwise_lowering.codegen.kernel import Task, dot, even_part, unravel
 from tapwise_lowering.codegen.patch import Sizes, are_inside, cheapest
 from tapwise_lowering.codegen.values import I32, Bool, Index, Int, Pointer, all_of
 
@@ -77,25 +77,13 @@ class Depthwise(Direct):
     def _in_place(self) -> Load | None:
         if not (load := self._plain_source) or not self._unrolled or len(self._edges_of_row) > MAX_EDGES:
             return None
-        along = load.indexing.axes(self._source_shape)[-2]
+        along = load.indexing.axes(self.source_shape)[-2]
         return load if len(along) <= 1 and not any(factor.table for factor in along) else None
 
     @cached_property
-    def _phases(self) -> list[list[list[int]]]:
-        """For each of a unit's outputs, its runs: a place along each axis, and an offset into the panel."""
-        slots = [taps.slots for taps in self.taps]
-        slots[-1] = ONE_TAP.slots if self._unrolled else slots[-1]
-        in_filter = pitches_of([taps.window for taps in self.taps], self.panels.width)
-        return [
-            [
-                [
-                    *(place for place, _ in pairs),
-                    sum(w * pitch for (_, w), pitch in zip(pairs, in_filter, strict=True)),
-                ]
-                for pairs in itertools.product(*phase)
-            ]
-            for phase in itertools.product(*slots)
-        ]
+    def _phases(self) -> list[list[tuple[list[int], int]]]:
+        *outer, last = self.taps
+        return runs_of([*outer, last.as_one_run() if self._unrolled else last], self.panels.width)
 
     @property
     def regions(self) -> dict[str, int]:
@@ -126,7 +114,7 @@ class Depthwise(Direct):
     ) -> Int:
         """Of one row of outputs: offsets into the source and the panel. Gives their number."""
         edges = b.table([*itertools.accumulate(map(len, self._phases), initial=0)]) + phase
-        table = b.table([number for runs in self._phases for run in runs for number in run] or [0])
+        table = b.table([n for runs in self._phases for taps, offset in runs for n in (*taps, offset)] or [0])
         count, rank = b.variable(b.index(0)), len(self.axes)
         with b.loop(edges.index(), (edges + 1).index()) as run:
             *taps, in_filter = ((table + (run * (rank + 1) + n)).index() for n in range(rank + 1))
@@ -134,7 +122,7 @@ class Depthwise(Direct):
             samples = [tap * axis.dilation + axis.origin(unit) for axis, unit, tap in outer]
             with b.when(are_inside(b, self.axes, samples) if self._in_place else True):
                 if load := self._in_place:
-                    offset = load.indexing.at(b, self._source_shape, samples)
+                    offset = load.indexing.at(b, self.source_shape, samples)
                 else:
                     offset = dot(places, self._patch.unit_pitches[:-1]) + dot(taps, self._patch.tap_pitches)
                 listed = task.scratch["runs"].of(I32) + 2 * count.value
@@ -148,7 +136,7 @@ class Depthwise(Direct):
     ) -> None:
         axis, special = self.axes[-1], dict[int, Strip]()
         if load := self._in_place:
-            along = load.indexing.axes(self._source_shape)[-2]
+            along = load.indexing.axes(self.source_shape)[-2]
             steps, pitch = (axis.stride, axis.dilation), along[0].stride if along else 0
             x, special = task.buffers[load.buffer] + axis.origin(start) * pitch, self._edges_of_row
         else:

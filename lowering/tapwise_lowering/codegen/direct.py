@@ -39,8 +39,24 @@ class Taps(NamedTuple):
     slots: tuple[tuple[tuple[int, int], ...], ...]
     """For each of a unit's outputs, the pairs to multiply: a place in the unit, and one in the window."""
 
+    def as_one_run(self) -> "Taps":
+        """For a kernel that goes along the window itself."""
+        return self._replace(slots=ONE_TAP.slots)
+
 
 ONE_TAP = Taps(1, (((0, 0),),))
+
+
+def runs_of(taps: Sequence[Taps], pitch: int) -> list[list[tuple[list[int], int]]]:
+    """For each of a unit's outputs, its runs: a place along each axis, and an offset into the filter."""
+    pitches = pitches_of([each.window for each in taps], pitch)
+    return [
+        [
+            ([place for place, _ in pairs], int(np.dot([tap for _, tap in pairs], pitches)))
+            for pairs in itertools.product(*phase)
+        ]
+        for phase in itertools.product(*(each.slots for each in taps))
+    ]
 
 
 class Chunk(NamedTuple):
@@ -126,7 +142,7 @@ class Direct(Kernel):
         return self.channels
 
     @property
-    def _source_shape(self) -> tuple[int, ...]:
+    def source_shape(self) -> tuple[int, ...]:
         return (*(axis.size for axis in self.axes), self.channels)
 
     @cached_property
@@ -215,7 +231,7 @@ class Direct(Kernel):
         with b.nest(block.counts) as places:
             units = [first + place for first, place in zip(block.firsts, places, strict=True)]
             if load := self._in_place:
-                offset = load.indexing.at(b, self._source_shape, units)
+                offset = load.indexing.at(b, self.source_shape, units)
             else:
                 offset = dot(places, self._patch.unit_pitches)
             (rows + count.value).store(b.index(offset).resized(I32))
@@ -228,19 +244,13 @@ class Direct(Kernel):
     def _runs(self) -> tuple[list[list[tuple[int, int]]], int, int]:
         """The runs of each of a unit's outputs, their depth, and the step along the patch."""
         depth = self.panels.depth // math.prod(taps.window for taps in self.taps)
-        in_filter = pitches_of([taps.window for taps in self.taps], depth * self.panels.width)
-        in_patch, slots, a_step = self._patch.tap_pitches, [taps.slots for taps in self.taps], 1
-        last = self.taps[-1]
+        (*outer, last), in_patch = self.taps, self._patch.tap_pitches
+        pitch, a_step = depth * self.panels.width, 1
         if last.slots == (tuple((n, n) for n in range(last.window)),) and (depth in (1, in_patch[-1])):
             # The last axis of the window is one even stretch, in the patch and in the filter.
-            slots[-1], a_step, depth = ONE_TAP.slots, in_patch[-1] // depth, depth * last.window
-        tables = [
-            [
-                (int(np.dot([p for p, _ in pairs], in_patch)), int(np.dot([w for _, w in pairs], in_filter)))
-                for pairs in itertools.product(*phase)
-            ]
-            for phase in itertools.product(*slots)
-        ]
+            last, a_step, depth = last.as_one_run(), in_patch[-1] // depth, depth * last.window
+        phases = runs_of([*outer, last], pitch)
+        tables = [[(int(np.dot(places, in_patch)), offset) for places, offset in runs] for runs in phases]
         return tables, depth, a_step
 
     def _own_filter(self, task: Task, rows: Rows, packed: Pointer, panels: Panels) -> Pointer:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tapwise_lowering.codegen.builder import Builder, Variable
-from tapwise_lowering.codegen.functions import COMPARISONS, FUNCTIONS, OF_BOOLS, REDUCTIONS
+from tapwise_lowering.codegen.functions import COMPARISONS, FUNCTIONS, OF_BOOLS, REDUCTIONS, SELDOM
 from tapwise_lowering.codegen.indexing import Factor, Factors, Indexing, NotIndexableError, offsets
 from tapwise_lowering.codegen.values import I8, Bool, Float, Index, Int, Pointer, first_lanes
 
@@ -313,12 +313,17 @@ class Row:
                     memo[n] = waiting(n).floats(b.lanes)
                 elif n in formula.kept and passes[n] < level:
                     memo[n] = kept(n, column).floats(b.lanes)
+                elif op == SELDOM and formula.uniform[operands[0]]:
+                    which, usual = (value(each, level, memo, column, count) for each in operands[:2])
+                    chosen = b.variable(usual)
+                    with b.when(which.lane(0)):
+                        chosen.value = value(operands[2], level, dict(memo), column, count)
+                    memo[n] = chosen.value
                 else:
                     memo[n] = FUNCTIONS[op](*(value(each, level, memo, column, count) for each in operands))
             return memo[n]
 
         for level in range(max(passes) + 1) if only is None else [only]:
-            own = [n for n, each in enumerate(passes) if each == level]
             for n, each in enumerate(passes):
                 if each <= level and formula.uniform[n]:
                     value(n, level, known)
@@ -327,16 +332,16 @@ class Row:
                 continue
             totals = {n: _Total(b, steps[n].op) for n in ending}
             for column, count in columns.vectors(b):
-                memo = dict(known)
-                for n in own:
-                    vector = value(n, level, memo, column, count)
-                    if n in formula.kept:
-                        kept(n, column).store(vector)
-                for n, total in totals.items():
-                    total.add(memo[steps[n].operands[0]], count)
-                for number, n in enumerate(formula.results):
+                here = partial(value, level=level, memo=dict(known), column=column, count=count)
+                for n in formula.kept:
                     if passes[n] == level:
-                        sink(number, column, count, memo[n])
+                        kept(n, column).store(here(n))
+                for n, total in totals.items():
+                    total.add(here(steps[n].operands[0]), count)
+                # All before any is stored, since a result may take the place of an input.
+                results = {number: here(n) for number, n in enumerate(formula.results) if passes[n] == level}
+                for number, vector in results.items():
+                    sink(number, column, count, vector)
             known |= {n: total.result() for n, total in totals.items()}
             for n in totals if only is not None else ():
                 waiting(n).store(known[n])

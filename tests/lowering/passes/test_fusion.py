@@ -112,6 +112,33 @@ def test_a_large_resize_in_a_users_own_function_is_generated_both_ways(mode, siz
         assert_matches(actual, expected.numpy())
 
 
+@pytest.mark.parametrize(
+    ("mode", "sides", "margins"),
+    [
+        ("replicate", (90, 70), (2, 2, 2, 2)),
+        ("reflect", (90, 70), (3, 1, -2, 4)),
+        ("circular", (90, 70), (0, 5, 2, 0)),
+        ("replicate", (20, 18, 21), (1, 2, 1, 1, 2, 0)),
+    ],
+)
+def test_a_pads_gradient_is_one_loop_that_copies_all_but_the_edges(mode, sides, margins):
+    x = noise(2, *sides, 40)
+    leaf = torch.tensor(x, requires_grad=True)
+    y = torch.nn.functional.pad(leaf.movedim(-1, 1), margins, mode).movedim(1, -1)
+    grad = noise(*y.shape, seed=1)
+    grad[0, 0, 1], grad[1, 9, 9] = np.inf, np.nan
+    y.backward(torch.tensor(grad))
+
+    def backward(grad):
+        return jax.vjp(partial(ops.pad, pad=margins, mode=mode, channels_last=True), x)[1](grad)[0]
+
+    assert jax.jit(backward).lower(grad).as_text().count("tapwise_handler") == 1
+    actual, expected = np.asarray(jax.jit(backward)(grad)), leaf.grad.numpy()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+    inside = (slice(None), *[slice(6, -6)] * len(sides))
+    np.testing.assert_array_equal(actual[inside], expected[inside])
+
+
 def test_the_backward_pass_computes_an_activation_again():
     def gradient(x, weight):
         return lower.value_and_grad(lambda w: ((jnp.tanh(x) @ w).sum(), None), weight, CPU)[2]

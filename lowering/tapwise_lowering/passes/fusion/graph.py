@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering import compat
 from tapwise_lowering.codegen.formula import CONSTANT
-from tapwise_lowering.codegen.functions import OF_BOOLS, OF_FLOATS, REDUCTIONS
+from tapwise_lowering.codegen.functions import OF_BOOLS, OF_FLOATS, REDUCTIONS, SELDOM
 from tapwise_lowering.codegen.kernel import MAX_ELEMENTS
 from tapwise_lowering.ir.dtypes import FLOAT32
 from tapwise_lowering.kernels.taps.axis_map import Pass
@@ -266,6 +266,12 @@ def _copies_by_vectors(table: Table) -> bool:
     return repeats or bool((np.diff(index) != 1).sum() <= MAX_MARGINS)
 
 
+def _mostly_copies(table: Table) -> bool:
+    """Whether all but a few outputs are one input each, as in a pad's gradient."""
+    sums = np.count_nonzero(table.used.sum(1) > 1)
+    return 0 < 4 * sums <= table.out_size and bool((table.weight[table.used] == 1).all())
+
+
 def _averages(table: Table) -> bool:
     """Whether it sums long, equal stretches, as a global pool does."""
     in_order = np.array_equal(table.index.ravel(), np.arange(table.in_size))
@@ -285,7 +291,8 @@ def _taps(lanes: int, x: Node, *, passes: Sequence[Pass], transposed: bool) -> N
         x = arithmetic("mul", sums, nodes.constant(scale, FLOAT32))
         tables = [each for each in tables if each[0] not in pooled]
     # Many taps go an axis at a time, with the smallest results first.
-    is_long = math.prod(table.width for _, table in tables) > MAX_FUSED_TAPS
+    most = MAX_TAPS if all(_mostly_copies(table) for _, table in tables) else MAX_FUSED_TAPS
+    is_long = math.prod(table.width for _, table in tables) > most
     by_size = sorted(tables, key=lambda each: each[1].out_size / each[1].in_size)
     for group in [[each] for each in by_size] if is_long else [tables]:
         y = _weighted_sum(x, group)
@@ -313,6 +320,10 @@ def _weighted_sum(x: Node, tables: Sequence[tuple[int, Table]]) -> Node:
         return y if ones else arithmetic("mul", y, nodes.along(weight[:, k].astype(FLOAT32), axis, y.shape))
 
     total = reduce(partial(arithmetic, "add"), map(term, range(table.width)))
+    if _mostly_copies(table):
+        first = _weighted_sum(take(x, axis, table.index[:, 0]), others)
+        options = [nodes.along(used > 1, axis, total.shape), first, total]
+        total = Node(SELDOM, total.shape, FLOAT32, options, plain=lax.select_n)
     if used.all():
         return total
     options = [

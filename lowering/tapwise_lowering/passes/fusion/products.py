@@ -33,7 +33,7 @@ def begin(caller: Caller, node: Node) -> None:
     (x, matrices), kernel, buffers = node.operands, node.detail, list[Node]()
     packed = _packed(caller, matrices, kernel.panels.width)
     if not (begun := _as_attention(caller, node, packed)):
-        source = _source(caller, node, x, (*(axis.size for axis in kernel.axes), kernel.channels), buffers)
+        source = _source(caller, node, x, kernel.source_shape, buffers)
         begun = _Begun(replace(kernel, source=source), buffers, [packed])
     node.detail = begun
 
@@ -89,7 +89,7 @@ def _source(caller: Caller, product: Node, operand: Node, shape: Shape, buffers:
 def _as_attention(caller: Caller, node: Node, values: Node) -> _Begun | None:
     """If its first operand comes from another product, through a reduction such as a softmax's."""
     weights, second = node.operands[0], node.detail
-    shape = (*(axis.size for axis in second.axes), second.channels)
+    shape = second.source_shape
     while second.batched and weights.row_width() == shape[-1] and (first := weights.product()):
         kernel, buffers, keys = first.detail
         fits = (*(axis.size for axis in kernel.axes), kernel.panels.columns) == shape
