@@ -1,5 +1,6 @@
 """A picture as the model's input: its size, then its values."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +63,7 @@ def fit(
     sides, scaled = picture.sides, scaled_sides(picture.sides, options, size)
     everything = box([0] * len(sides), sides)
     # A sliver grows without bound when its short side does.
-    check_size(scaled, max(limit, int(np.prod(size))))
+    check_size(scaled, max(limit, math.prod(size)))
     x, levels = intensity.normalised(resized(picture, scaled, options, resampler), picture.white, options)
     if options.fit == "crop":
         starts = [(side - kept) // 2 for side, kept in zip(scaled, size, strict=True)]

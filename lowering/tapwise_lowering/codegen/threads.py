@@ -10,6 +10,7 @@ from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
+from tapwise_lowering.codegen import cores
 from tapwise_lowering.codegen import xla_ffi as ffi
 from tapwise_lowering.codegen.builder import Builder, Routine
 from tapwise_lowering.codegen.kernel import FIRST, MAX_SCRATCH, Kernel
@@ -48,7 +49,8 @@ class _Team(ctypes.Structure):
         ("kernel", c_void_p),
         ("buffers", c_void_p),
         ("linger", c_int64),
-        ("rest", c_int64 * 7),
+        ("core", c_int64),  # the caller's
+        ("rest", c_int64 * 6),
         ("seats", _Seat * MAX_THREADS),
     )
 
@@ -90,6 +92,7 @@ def _help(b: Builder) -> None:
         return (number & 1).equals(1) & ~number.equals(served.value)
 
     with b.forever():
+        cores.move_off(b, field(team, _Team, "core").atomic_load())
         with b.when(is_open(seen := round_.atomic_load())):
             inside.atomic("add", 1)
             with b.when(round_.atomic_load().equals(seen)):
@@ -147,14 +150,14 @@ class Run(Routine):
                 _ask(b, frame, "Error_Create", ffi.CreateError, message=message, errc=ffi.RESOURCE_EXHAUSTED)
             )
 
-        (cores := b.on_stack(I64, 1)).store(1)
+        (pool := b.on_stack(I64, 1)).store(1)
         _refused(
             b,
             frame,
-            _ask(b, frame, "ThreadPool_NumThreads", ffi.CountThreads, ctx=context, num_threads=cores),
+            _ask(b, frame, "ThreadPool_NumThreads", ffi.CountThreads, ctx=context, num_threads=pool),
         )
         threads = (
-            (cores.ints() // (busy.atomic("add", 1) + 1).most(sharers))
+            (pool.ints() // (busy.atomic("add", 1) + 1).most(sharers))
             .least(tasks)
             .least(MAX_THREADS)
             .most(1)
@@ -175,14 +178,18 @@ class Run(Routine):
 
         helper = b.helper([Pointer], _help)
         with b.when(threads > 1):
+            core = cores.current(b)
+            has_moved = ~field(team, _Team, "core").atomic("xchg", core).equals(core)
             round_.atomic("add", 1)
-            with b.loop(helpers.atomic_load(), threads - 1):
+            with b.loop(awake := helpers.atomic_load(), threads - 1):
                 helpers.atomic("add", 1)
                 error = _ask(
                     b, frame, "ThreadPool_Schedule", ffi.Schedule, ctx=context, task=helper, data=team
                 )
                 with b.when(_refused(b, frame, error)):
                     helpers.atomic("add", -1)
+            with b.when(has_moved | (awake < threads - 1)):
+                b.call("sched_yield")  # a helper that waits for this core can now leave it
         _work(b, team, b.index(0))
         with b.when(threads > 1):
             round_.atomic("add", 1)

@@ -1,0 +1,34 @@
+"""Keeps two threads of one kernel off the same core.
+
+On a busy machine, Linux often wakes a thread on its waker's core, and leaves both there for many
+milliseconds while another core is idle.
+"""
+
+from tapwise_lowering.codegen.builder import Builder
+from tapwise_lowering.codegen.values import I32, I64, Int, Value
+
+_MASK_WORDS = 16
+"""Of a `cpu_set_t`."""
+_THIS_THREAD = 0
+
+
+def _from_c(b: Builder, function: str, *arguments: Value | int) -> Int:
+    returned: Int = b.call(function, *arguments, result=Int)
+    return returned.resized(I32).resized(I64)
+
+
+def current(b: Builder) -> Int:
+    return _from_c(b, "sched_getcpu")
+
+
+def move_off(b: Builder, core: Int) -> None:
+    """If this thread is on that core and may use another. It may use the same cores afterwards."""
+    mask, size = b.on_stack(I64, _MASK_WORDS), 8 * _MASK_WORDS
+    with (
+        b.when(current(b).equals(core) & (core >= 0) & (core < 64 * _MASK_WORDS)),
+        b.when(_from_c(b, "sched_getaffinity", _THIS_THREAD, size, mask).equals(0)),
+    ):
+        allowed = (word := mask + core // 64).ints()
+        for bits in (allowed - (allowed & (b.index(1) << core % 64)), allowed):
+            word.store(bits)
+            _from_c(b, "sched_setaffinity", _THIS_THREAD, size, mask)
