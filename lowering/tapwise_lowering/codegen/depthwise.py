@@ -12,10 +12,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from tapwise_lowering.codegen.builder import Builder
-from tapwise_lowering.codegen.direct import ONE_TAP, PATCH, Direct, runs_of
+from tapwise_lowering.codegen.direct import PATCH, Direct
 from tapwise_lowering.codegen.formula import Columns, Count, Load, round_up
 from tapwise_lowering.codegen.kernel import Task, dot, even_part, unravel
 from tapwise_lowering.codegen.patch import Sizes, are_inside, cheapest
+from tapwise_lowering.codegen.runs import ONE_TAP
 from tapwise_lowering.codegen.values import I32, Bool, Index, Int, Pointer, all_of
 
 MAX_STRIP = 14
@@ -80,16 +81,15 @@ class Depthwise(Direct):
         along = load.indexing.axes(self.source_shape)[-2]
         return load if len(along) <= 1 and not any(factor.table for factor in along) else None
 
-    @cached_property
-    def _phases(self) -> list[list[tuple[list[int], int]]]:
-        *outer, last = self.taps
-        return runs_of([*outer, last.as_one_run() if self._unrolled else last], self.panels.width)
+    @property
+    def _is_one_run(self) -> bool:
+        return bool(self._unrolled)
 
     @property
     def regions(self) -> dict[str, int]:
         return {
             "sums": self.height * self._pitch,
-            "runs": 2 * max(map(len, self._phases)),
+            "runs": self._runs.scratch,
             "patch": 0 if self._in_place else self._patch.size,
         }
 
@@ -99,7 +99,7 @@ class Depthwise(Direct):
         if not self._in_place:
             self._patch.stage(b, block, self.source, task.buffers, columns, task.scratch["patch"])
         panel, first = task.buffers[-1] + chunk.start * self.panels.size, block.firsts[-1]
-        with b.nest([*block.counts[:-1], len(self._phases)]) as (*places, phase):
+        with b.nest([*block.counts[:-1], len(self._runs.phases)]) as (*places, phase):
             outer = [start + place for start, place in zip(block.firsts, places, strict=False)]
             runs = self._list_runs(b, task, outer, places, phase)
             slots = unravel(b.index(phase), [axis.slots for axis in self.axes])
@@ -113,23 +113,18 @@ class Depthwise(Direct):
         self, b: Builder, task: Task, units: Sequence[Index], places: Sequence[Index], phase: Index
     ) -> Int:
         """Of one row of outputs: offsets into the source and the panel. Gives their number."""
-        edges = b.table([*itertools.accumulate(map(len, self._phases), initial=0)]) + phase
-        table = b.table([n for runs in self._phases for taps, offset in runs for n in (*taps, offset)] or [0])
-        count, rank = b.variable(b.index(0)), len(self.axes)
-        with b.loop(edges.index(), (edges + 1).index()) as run:
-            *taps, in_filter = ((table + (run * (rank + 1) + n)).index() for n in range(rank + 1))
+
+        def find(taps: Sequence[Int]) -> tuple[Bool | bool, Index]:
+            if not (load := self._in_place):
+                return True, dot(places, self._patch.unit_pitches[:-1]) + dot(taps, self._patch.tap_pitches)
             outer = zip(self.axes, units, taps, strict=False)
             samples = [tap * axis.dilation + axis.origin(unit) for axis, unit, tap in outer]
-            with b.when(are_inside(b, self.axes, samples) if self._in_place else True):
-                if load := self._in_place:
-                    offset = load.indexing.at(b, self.source_shape, samples)
-                else:
-                    offset = dot(places, self._patch.unit_pitches[:-1]) + dot(taps, self._patch.tap_pitches)
-                listed = task.scratch["runs"].of(I32) + 2 * count.value
-                listed.store(b.index(offset).resized(I32))
-                (listed + 1).store(in_filter.resized(I32))
-                count.value += 1
-        return count.value
+            is_inside = are_inside(b, self.axes, samples)
+            if isinstance(is_inside, Bool):  # the indexing may read a table
+                samples = [is_inside.select(sample, 0) for sample in samples]
+            return is_inside, load.indexing.at(b, self.source_shape, samples)
+
+        return self._runs.chosen(b, phase, find, task.scratch["runs"])[1]
 
     def _multiply_strip(
         self, b: Builder, task: Task, start: Int, first: Index, runs: Int, panel: Pointer, columns: Columns

@@ -1,6 +1,5 @@
 """Matrix products and direct convolutions: grouped, dilated and transposed, with an epilogue."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from tapwise_lowering.codegen.patch import (
     pixel_pitch,
     staging_cycles,
 )
+from tapwise_lowering.codegen.runs import RunTable, Taps, share_inside
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Panels, Runs, Tile
 from tapwise_lowering.codegen.values import I32, Bool, Float, Index, Int, Pointer, all_of
 
@@ -30,33 +30,8 @@ PATCH = 96 << 10
 MAX_UNITS = 1024
 MAX_COLUMNS = 512
 """Of one task, so that a tile's sums stay in the first-level cache until the epilogue."""
-
-
-class Taps(NamedTuple):
-    """How the filter meets one axis."""
-
-    window: int
-    slots: tuple[tuple[tuple[int, int], ...], ...]
-    """For each of a unit's outputs, the pairs to multiply: a place in the unit, and one in the window."""
-
-    def as_one_run(self) -> "Taps":
-        """For a kernel that goes along the window itself."""
-        return self._replace(slots=ONE_TAP.slots)
-
-
-ONE_TAP = Taps(1, (((0, 0),),))
-
-
-def runs_of(taps: Sequence[Taps], pitch: int) -> list[list[tuple[list[int], int]]]:
-    """For each of a unit's outputs, its runs: a place along each axis, and an offset into the filter."""
-    pitches = pitches_of([each.window for each in taps], pitch)
-    return [
-        [
-            ([place for place, _ in pairs], int(np.dot([tap for _, tap in pairs], pitches)))
-            for pairs in itertools.product(*phase)
-        ]
-        for phase in itertools.product(*(each.slots for each in taps))
-    ]
+SKIPS_BELOW = 0.95
+"""The share of the products that meet no padding. With more, it costs more to look for the others."""
 
 
 class Chunk(NamedTuple):
@@ -99,7 +74,17 @@ class Direct(Kernel):
 
     def _tile_cycles(self, units: Any, height: int) -> Any:
         """For one panel."""
-        return np.ceil(units / height) * (self.panels.depth * self.panels.cycles(height) + 30)
+        steps = self.panels.depth * (self._useful if self._skips else 1)
+        return np.ceil(units / height) * (steps * self.panels.cycles(height) + 30)
+
+    @cached_property
+    def _useful(self) -> float:
+        return share_inside(self.axes, MAX_HEIGHT)
+
+    @property
+    def _skips(self) -> bool:
+        """Whether each tile leaves out the runs that meet only padding, as most of a dilated layer's do."""
+        return self._useful < SKIPS_BELOW
 
     def _products(self, units: Any) -> Any:
         return reduce(np.minimum, (self._tile_cycles(units, height) for height in self.panels.heights))
@@ -188,6 +173,7 @@ class Direct(Kernel):
             "sums": self.height * self._pitch,
             "rows": self._listed,
             "units": self._listed * len(self.axes),
+            "runs": self._runs.scratch,
             "patch": 0 if self._in_place else self._patch.size,
         }
 
@@ -196,15 +182,15 @@ class Direct(Kernel):
         chunk = self._own_chunk(b, task)
         with b.when(self._is_new_block(task)):
             self._stage(b, task, block)
-        count, (tables, depth, a_step) = math.prod(block.counts), self._runs()
-        edges = b.table([*itertools.accumulate(map(len, tables), initial=0)])
-        starts = b.table([offset for table in tables for pair in table for offset in pair] or [0])
-        tile = Tile(self.isa, self.height, self.panels.vectors, a_step, self.panels.width)
-        with b.loop(0, count, self.height) as top, b.nest([len(tables)]) as (phase,):
-            begin = (edges + phase).index()
-            runs = Runs(starts + 2 * begin, (edges + phase + 1).index() - begin, depth)
+        count, (depth, a_step), panels = math.prod(block.counts), self._along_run, self.panels
+        tile = Tile(self.isa, self.height, panels.vectors, a_step, panels.width, is_column=panels.narrow)
+        with b.loop(0, count, self.height) as top, b.nest([len(self._runs.phases)]) as (phase,):
             slots = unravel(b.index(phase), [axis.slots for axis in self.axes])
             rows = Rows(top, (top + self.height).least(count), slots)
+            if self._skips:
+                runs = Runs(*self._useful_runs(b, task, rows, phase), depth)
+            else:
+                runs = Runs(*self._runs.all(b, phase, self._patch.tap_pitches), depth)
             self._multiply(b, task, tile, rows, runs, chunk)
             self._finish(b, task, rows, chunk.columns)
 
@@ -241,17 +227,43 @@ class Direct(Kernel):
         with b.loop(0, MAX_HEIGHT) as spare:  # the last tile repeats the first row
             (rows + (count.value + spare)).store(rows.ints())
 
-    def _runs(self) -> tuple[list[list[tuple[int, int]]], int, int]:
-        """The runs of each of a unit's outputs, their depth, and the step along the patch."""
-        depth = self.panels.depth // math.prod(taps.window for taps in self.taps)
-        (*outer, last), in_patch = self.taps, self._patch.tap_pitches
-        pitch, a_step = depth * self.panels.width, 1
-        if last.slots == (tuple((n, n) for n in range(last.window)),) and (depth in (1, in_patch[-1])):
-            # The last axis of the window is one even stretch, in the patch and in the filter.
-            last, a_step, depth = last.as_one_run(), in_patch[-1] // depth, depth * last.window
-        phases = runs_of([*outer, last], pitch)
-        tables = [[(int(np.dot(places, in_patch)), offset) for places, offset in runs] for runs in phases]
-        return tables, depth, a_step
+    @property
+    def _tap_depth(self) -> int:
+        return self.panels.depth // math.prod(taps.window for taps in self.taps)
+
+    @property
+    def _is_one_run(self) -> bool:
+        """Whether the last axis of the window is one even stretch, in the patch and in the filter."""
+        last = self.taps[-1]
+        is_in_order = last.slots == (tuple((n, n) for n in range(last.window)),)
+        return is_in_order and self._tap_depth in (1, self._patch.tap_pitches[-1])
+
+    @property
+    def _along_run(self) -> tuple[int, int]:
+        """Its depth, and its step in the patch."""
+        if not self._is_one_run:
+            return self._tap_depth, 1
+        return self._tap_depth * self.taps[-1].window, self._patch.tap_pitches[-1] // self._tap_depth
+
+    @cached_property
+    def _runs(self) -> RunTable:
+        return RunTable.of(self.taps, self._tap_depth * self.panels.width, self._is_one_run)
+
+    def _useful_runs(self, b: Builder, task: Task, rows: Rows, phase: Index) -> tuple[Pointer, Int]:
+        axes = self.axes[:-1] if self._is_one_run else self.axes
+        checked = [n for n, axis in enumerate(axes) if axis.is_padded]
+        first = self._unit(task, rows.start)
+        ends = {n: [b.variable(b.index(first[n])) for _ in range(2)] for n in checked}
+        with b.loop(rows.start + 1, rows.stop) as number:
+            unit = self._unit(task, number)
+            for n, (low, high) in ends.items():
+                low.value, high.value = low.value.least(unit[n]), high.value.most(unit[n])
+
+        def find(taps: Sequence[Int]) -> tuple[Bool | bool, Index]:
+            checks = [self.axes[n].meets(low.value, high.value, taps[n]) for n, (low, high) in ends.items()]
+            return all_of(checks), dot(taps, self._patch.tap_pitches)
+
+        return self._runs.chosen(b, phase, find, task.scratch["runs"])
 
     def _own_filter(self, task: Task, rows: Rows, packed: Pointer, panels: Panels) -> Pointer:
         number = self._unit(task, rows.start)[0] if self.batched else 0

@@ -16,12 +16,12 @@ import numpy as np
 from tapwise_lowering.codegen.builder import Builder, Variable
 from tapwise_lowering.codegen.functions import COMPARISONS, FUNCTIONS, OF_BOOLS, REDUCTIONS, SELDOM
 from tapwise_lowering.codegen.indexing import Factor, Factors, Indexing, NotIndexableError, offsets
-from tapwise_lowering.codegen.values import I8, Bool, Float, Index, Int, Pointer, first_lanes
+from tapwise_lowering.codegen.values import I8, Float, Index, Int, Pointer, first_lanes
 
 LOAD, CONSTANT, SUMS = "load", "constant", "sums"
 """The steps that take no operand. `SUMS` is the result of the kernel's product."""
 FEW = 4
-"""So many columns can be read one by one, and a vector can be picked from so many."""
+"""A vector can be picked from so many others."""
 _STREAMED, _AHEAD, _ROWS_AHEAD = 1 << 14, 1024, 8
 """An array of so many floats is fetched at least so many floats, and so many rows, before it is read."""
 _HELD = 8
@@ -152,15 +152,21 @@ class Pattern(NamedTuple):
                 raise NotIndexableError
             within = offsets((Factor(lanes // p, outer[0].stride), *inner))
             found = cls(tuple(within.tolist()), outer[0].stride * (lanes // p))
-        if not (found.is_compact(lanes) or width <= min(FEW, lanes)):
+        if len(set(found._starts(lanes))) > FEW:
             raise NotIndexableError
         return found
 
-    def is_compact(self, lanes: int) -> bool:
-        return min(self.lanes) >= 0 and max(self.lanes) < FEW * lanes
+    def _starts(self, lanes: int) -> list[int]:
+        """For each lane, of the stretch of memory that it is picked from. A channel shuffle has two."""
+        if min(self.lanes) >= 0 and max(self.lanes) < FEW * lanes:
+            return [0] * len(self.lanes)
+        starts: list[int] = []
+        for offset in self.lanes:
+            starts.append(next((start for start in starts if 0 <= offset - start < lanes), offset))
+        return starts
 
     def read(self, b: Builder, row: Pointer, column: Index, count: Count) -> Any:
-        def load(at: Pointer, lanes: int | None = None, count: Count = None) -> Any:
+        def load(at: Pointer, lanes: int, count: Count) -> Any:
             return at.ints(lanes, count) if at.element == I8 else at.floats(lanes, count)
 
         lanes = b.lanes
@@ -169,17 +175,16 @@ class Pattern(NamedTuple):
         )
         if self.lanes == tuple(range(len(self.lanes))):
             return load(first, lanes, count)
-        if not self.is_compact(lanes):
-            vector = load(first).splat(lanes)
-            for lane, offset in enumerate(self.lanes[1:], 1):
-                is_used = count is None or count > lane
-                at = is_used.select(b.index(offset), 0) if isinstance(is_used, Bool) else offset * is_used
-                vector = vector.with_lane(lane, load(first + at))
-            return vector
-        reach = [0, *(np.maximum.accumulate(self.lanes) + 1).tolist()]
-        needed = (b.table(reach) + count).index() if isinstance(count, Int) else reach[count or -1]
-        span = load(first, max(2, 1 << (reach[-1] - 1).bit_length()), needed)
-        return span.shuffle([*self.lanes, *[0] * (lanes - len(self.lanes))])
+        starts, within = (np.pad(each, (0, lanes - len(each))) for each in (self._starts(lanes), self.lanes))
+        vector = None
+        for start in np.unique(starts).tolist():
+            places = (within - start) * (is_own := starts == start)
+            reach = [0, *np.maximum.accumulate(places + is_own).tolist()]
+            needed = (b.table(reach) + count).index() if isinstance(count, Int) else reach[count or -1]
+            span = load(first + start, max(2, 1 << (reach[-1] - 1).bit_length()), needed)
+            own, merged = span.shuffle(places.tolist()), (np.arange(lanes) + lanes * is_own).tolist()
+            vector = own if vector is None else vector.shuffle(merged, own)
+        return vector
 
 
 class Columns(NamedTuple):

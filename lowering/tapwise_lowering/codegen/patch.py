@@ -86,6 +86,11 @@ class Axis:
     def output(self, unit: Index, slot: Index = 0) -> Index:
         return (unit // self.interleave * self.slots + slot) * self.interleave + unit % self.interleave
 
+    def meets(self, first_unit: Int, last_unit: Int, tap: Int) -> Bool:
+        """Whether that tap may lie inside the axis, for any of those units."""
+        reach = tap * self.dilation
+        return (reach + self.origin(last_unit) >= 0) & (reach + self.origin(first_unit) < self.size)
+
     @property
     def is_padded(self) -> bool:
         return bool(self.first < 0 or self.origin(self.units - 1) + self.span > self.size)

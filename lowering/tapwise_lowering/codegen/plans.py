@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from tapwise_lowering.codegen import transforms
 from tapwise_lowering.codegen.depthwise import Depthwise
-from tapwise_lowering.codegen.direct import ONE_TAP, Direct, Taps
+from tapwise_lowering.codegen.direct import Direct
 from tapwise_lowering.codegen.formula import Formula
 from tapwise_lowering.codegen.gradient import Gradient
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.codegen.kernel import MAX_ELEMENTS, MAX_SCRATCH
 from tapwise_lowering.codegen.patch import Axis
+from tapwise_lowering.codegen.runs import ONE_TAP, Taps
 from tapwise_lowering.codegen.tile import Panels
 from tapwise_lowering.codegen.winograd import Winograd
 from tapwise_lowering.codegen.winograd_gradient import WinogradGradient
@@ -77,7 +79,10 @@ def _candidates(isa: InstructionSet, layer: Layer, role: Role) -> Iterator[tuple
     )
     panels = Panels(isa, groups, layer.taps * channels // layer.groups, columns // groups)
     kind = Depthwise if lanewise else Direct
-    yield name, Plan(*kind(isa, 0, axes, taps, channels, panels, (), _NOTHING).planned())
+    is_narrow = panels.columns <= isa.lanes // 2 and channels // layer.groups >= isa.lanes
+    own = [panels, *[replace(panels, narrow=True)] * is_narrow]
+    ways = (Plan(*kind(isa, 0, axes, taps, channels, each, (), _NOTHING).planned()) for each in own)
+    yield name, min(ways, key=lambda plan: plan.cycles)
     if takes_tiles:
         yield WINOGRAD, Plan(*Winograd(isa, 0, tiled, taps, channels, panels, (), _NOTHING).planned())
 

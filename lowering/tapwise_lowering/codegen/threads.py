@@ -157,10 +157,7 @@ class Run(Routine):
             _ask(b, frame, "ThreadPool_NumThreads", ffi.CountThreads, ctx=context, num_threads=pool),
         )
         threads = (
-            (pool.ints() // (busy.atomic("add", 1) + 1).most(sharers))
-            .least(tasks)
-            .least(MAX_THREADS)
-            .most(1)
+            (pool.ints() // (busy.atomic("add", 1) + 1).most(sharers)).least(tasks).least(MAX_THREADS).most(1)
         )
         buffers, linger = self._buffers(b, frame)
         job = {

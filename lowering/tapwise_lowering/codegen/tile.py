@@ -1,14 +1,15 @@
 """The register-tile product. All matrix products, convolutions and their gradients are made of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from tapwise_lowering.codegen.builder import Builder, Routine
+from tapwise_lowering.codegen.formula import Columns, Count
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.codegen.kernel import LINE, ceil_div
-from tapwise_lowering.codegen.values import I32, Index, Int, Pointer
+from tapwise_lowering.codegen.values import I32, Float, Index, Int, Pointer
 
 MAX_HEIGHT = 12
 """Each row takes a general register, and x86 has 16."""
@@ -40,6 +41,8 @@ class Tile(Routine):
     """Whether a has columns too, as in the gradient of a depthwise filter."""
     accumulates: bool = False
     """Whether it adds to the sums that are there."""
+    is_column: bool = False
+    """Whether b is a single column, and the vectors lie along k. Both steps are then 1."""
     parameters = (Pointer, Pointer, Pointer, Pointer, Int, Int, Pointer, Int, Pointer)
 
     def call(
@@ -64,21 +67,43 @@ class Tile(Routine):
         with b.loop(0, runs) as run:
             a_start, b_start = ((starts.of(I32) + (2 * run + side)).index() for side in (0, 1))
             at = b.variable(columns + b_start)
-            with b.loop(a_start, a_start + depth * self.a_step, self.a_step) as k:
-                factors = [(at.value + n * lanes).floats(lanes) for n in range(self.vectors)]
+            for k, count in self._steps(b, a_start, depth):
+                factors = [(at.value + n * lanes).floats(lanes, count) for n in range(self.vectors)]
                 for row, own in zip(rows, sums, strict=True):
-                    scalar = None if self.lanewise else (row + k).floats().splat(lanes)
+                    scalar = None if self.lanewise or self.is_column else (row + k).floats().splat(lanes)
                     for n, total in enumerate(own):
-                        x = scalar or (row + k + n * lanes).floats(lanes)
+                        x = scalar or (row + k + n * lanes).floats(lanes, count)
                         total.value = x.fma(factors[n], total.value)
-                at.value += self.b_step
+                at.value += lanes if self.is_column else self.b_step
                 if not self.accumulates:
                     ahead.value.prefetch()
                     ahead.value += LINE
+        if self.is_column:
+            totals = _sums_of_lanes([total.value for (total,) in sums])
+            for row in range(self.height):
+                (target + pitch * row).store(totals[row // lanes].lane(row % lanes))
+            return
         for row, own in enumerate(sums):
             for n, total in enumerate(own):
                 place = target + (pitch * row + n * lanes)
                 place.store(total.value + place.floats(lanes) if self.accumulates else total.value)
+
+    def _steps(self, b: Builder, start: Int, depth: Int) -> Iterator[tuple[Index, Count]]:
+        if self.is_column:
+            yield from Columns(start, start + depth).vectors(b)
+        else:
+            with b.loop(start, start + depth * self.a_step, self.a_step) as k:
+                yield k, None
+
+
+def _sums_of_lanes(vectors: list[Float]) -> list[Float]:
+    """Each vector's sum, side by side."""
+    lanes = vectors[0].lanes
+    evens, odds = (range(first, 2 * lanes, 2) for first in (0, 1))
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [x.shuffle(evens, y) + x.shuffle(odds, y) for x, y in pairs]
+    return vectors
 
 
 @dataclass(frozen=True)
@@ -90,6 +115,8 @@ class Panels:
     depth: int
     columns: int
     """Of one group."""
+    narrow: bool = False
+    """Whether each column is a panel, as suits a layer whose few outputs would fill no vector."""
 
     @cached_property
     def vectors(self) -> int:
@@ -100,7 +127,7 @@ class Panels:
 
     @property
     def width(self) -> int:
-        return self.vectors * self.isa.lanes
+        return 1 if self.narrow else self.vectors * self.isa.lanes
 
     @property
     def each(self) -> int:
@@ -128,6 +155,8 @@ class Panels:
 
     def cycles(self, height: int) -> float:
         """Of a tile, for one k. Two multiply-adds and two loads start in a cycle."""
+        if self.narrow:  # each load is a whole vector, and the lanes are summed at the end
+            return (max(height, IN_FLIGHT) + 1.5) / self.isa.lanes + 2 * height / self.depth
         fetching = FROM_SECOND_LEVEL * self.width / LINE * (self.size > SMALL_PANEL)
         return max(max(height * self.vectors, height + self.vectors + 1, IN_FLIGHT) / 2, fetching) + 0.5
 

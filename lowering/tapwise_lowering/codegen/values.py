@@ -76,9 +76,6 @@ class Value:
     def lane(self, number: int) -> Self:
         return self.like(self.code.extract_element(self.llvm, I32(number)))
 
-    def with_lane(self, number: int, value: Self) -> Self:
-        return self.like(self.code.insert_element(self.llvm, value.llvm, I32(number)))
-
     def _of(self, element: Any) -> Any:
         """Another type, with as many lanes."""
         return ir.VectorType(element, self.lanes) if isinstance(self.llvm.type, ir.VectorType) else element

@@ -152,8 +152,8 @@ class Winograd(Direct):
 
     def _directly(self, b: Builder, task: Task, unit: Int, panel: Int, packed: Pointer) -> None:
         panels, (down, across) = self.panels, self._patch.tap_pitches[-2:]
-        (table,), depth, a_step = self._runs()
-        runs, rows = Runs(b.table(table), len(table), depth), b.table(np.arange(SIDE) * across)
+        (depth, a_step), rows = self._along_run, b.table(np.arange(SIDE) * across)
+        runs = Runs(*self._runs.all(b, 0, self._patch.tap_pitches), depth)
         tile = Tile(self.isa, SIDE, panels.vectors, a_step, panels.width)
         first = task.scratch["patch"] + (
             (task.scratch["rows"].of(I32) + unit).index() + self._first_channel(panel)

@@ -97,6 +97,11 @@ class Window:
             pads.append((before, last * step + span - size - before))
         return pads
 
+    def counts(self, sizes: Sequence[Size]) -> list[Size]:
+        """Of the windows along each axis."""
+        axes = zip(sizes, self.whole(sizes), self.spans, self.strides, strict=True)
+        return [(size + before + after - span) // step + 1 for size, (before, after), span, step in axes]
+
     def overhangs(self, sizes: Sequence[Size]) -> list[Size]:
         """How far the last window of each axis reaches past the stated padding."""
         return [all_[1] - own[1] for all_, own in zip(self.whole(sizes), self.padding(sizes), strict=True)]

@@ -118,12 +118,34 @@ def test_a_random_convolution_and_its_gradients_are_pytorchs(chosen, seed):
             pytest.param(Layer(2, (9, 37), n, 8, (3, 5), (2, 2), ((1, 1), (3, 3)), (1, 1)), id=f"{n} planes")
             for n in (1, 2, 3, 4)
         ),
+        *(
+            pytest.param(Layer(2, (9, 21), c, n, (3, 3), (1, 1), ((1, 1),) * 2, (1, 1), g), id=f"{c} to {n}")
+            for c, n, g in ((64, 1, 1), (37, 3, 1), (256, 2, 1), (3, 40, 1), (96, 6, 3))
+        ),
+        pytest.param(Layer(2, (9, 9), 2, 40, (4, 4), (2, 2), ((1, 1),) * 2, (1, 1)), id="transposed to 2"),
+        pytest.param(Layer(2, (17, 23), 20, 30, (3, 3), (1, 1), ((12, 12),) * 2, (12, 12)), id="atrous"),
+        pytest.param(Layer(1, (5, 4), 20, 30, (3, 3), (1, 1), ((18, 18),) * 2, (9, 9)), id="only padding"),
+        pytest.param(Layer(2, (4, 5, 3), 17, 20, (5,) * 3, (1, 2, 1), ((2, 2),) * 3, (1,) * 3), id="small"),
     ],
 )
 @pytest.mark.parametrize("chosen", NATIVE, ids=lambda each: each.name)
 def test_a_layer_at_the_edge_of_a_kernels_reach_is_pytorchs(chosen, layer):
     given = {role: noise(*layer.shape(role), seed=n) for n, role in enumerate(Role)}
     check_every_strategy(layer, given, chosen)
+
+
+@pytest.mark.parametrize(("groups", "each"), [(2, 29), (2, 116), (4, 13), (3, 40), (8, 2)])
+@pytest.mark.parametrize("chosen", NATIVE, ids=lambda each: each.name)
+def test_a_channel_shuffle_is_pytorchs(chosen, groups, each):
+    x = noise(3, 7, groups * each)
+
+    def function(x):
+        return [x.reshape(3, 7, groups, each).swapaxes(2, 3).reshape(x.shape) * 2]
+
+    (actual,), made = fused(function, [x], chosen)
+    expected = F.channel_shuffle(torch.tensor(x).movedim(-1, 1), groups).movedim(1, -1) * 2
+    np.testing.assert_array_equal(actual, expected.numpy())
+    assert groups != 2 or [type(kernel).__name__ for kernel in made] == ["Loop"]
 
 
 @pytest.mark.parametrize(("fill", "before"), [(0, 0), (0, 2), (0, -2), (1.5, 1)])

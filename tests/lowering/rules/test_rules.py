@@ -14,7 +14,17 @@ from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_export.sources.pytorch.source import from_model
 from tapwise_lowering.interpreter import interpret
 from tapwise_lowering.ir.dtypes import is_float, x64
-from tests.support.references import Call, Call2, Many, assert_matches, in_torch, noise, torch_grads
+from tapwise_lowering.kernels import blocks
+from tests.support.references import (
+    Call,
+    Call2,
+    Many,
+    assert_matches,
+    assert_verified,
+    in_torch,
+    noise,
+    torch_grads,
+)
 
 aten = torch.ops.aten
 INDEX = [2, 0, 1, 2]
@@ -164,6 +174,27 @@ def test_strides_follow_a_dynamic_size():
         "output"
     ]
     assert_matches(actual, frames(torch.tensor(noise(6, 9))).numpy())
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        pytest.param({"kernel_size": (2, 3), "stride": (2, 3)}, id="tiles"),
+        pytest.param({"kernel_size": 2, "stride": 2, "padding": 1}, id="padded tiles"),
+        pytest.param({"kernel_size": (3, 2), "stride": (1, 3), "padding": 1, "dilation": 2}, id="overlaps"),
+        pytest.param({"kernel_size": (2, 35), "stride": (1, 2), "padding": (0, 12)}, id="long"),
+    ],
+)
+def test_unfold_and_fold_at_any_size(export, window):
+    def both(x):
+        cut = F.unfold(x, **window)
+        return F.fold(cut.cumsum(1), x.shape[2:], **window) + x[:, :1].repeat(1, 3, 1, 1)
+
+    bundle = export(Call(both), noise(2, 3, 13, 17), dynamic={"x": {0: "batch", 2: "height", 3: "width"}})
+    assert_verified(bundle)
+    assert ("scatter" in bundle.stablehlo()) == (np.max(window["kernel_size"]) > blocks.MAX_SLICES)
+    x = noise(3, 3, 20, 22)
+    assert_matches(bundle.run({"x": x})["output"], in_torch(both, x))
 
 
 def test_an_index_out_of_range_gives_nan():

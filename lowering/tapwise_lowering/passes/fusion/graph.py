@@ -268,7 +268,7 @@ def _copies_by_vectors(table: Table) -> bool:
 
 def _mostly_copies(table: Table) -> bool:
     """Whether all but a few outputs are one input each, as in a pad's gradient."""
-    sums = np.count_nonzero(table.used.sum(1) > 1)
+    sums = int(np.count_nonzero(table.used.sum(1) > 1))
     return 0 < 4 * sums <= table.out_size and bool((table.weight[table.used] == 1).all())
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tapwise_lowering.codegen.formula import CONSTANT, LOAD, SUMS, Formula, Load, Pattern, Source, Step
+from tapwise_lowering.codegen.formula import CONSTANT, FEW, LOAD, SUMS, Formula, Load, Pattern, Source, Step
 from tapwise_lowering.codegen.functions import COSTLY, REDUCTIONS
 from tapwise_lowering.codegen.indexing import Factor, Factors, Indexing, NotIndexableError, offsets
 from tapwise_lowering.passes.fusion import nodes
@@ -34,8 +34,8 @@ MAX_RECOMPUTED = 48
 """Ops. A function of one stored array is computed again by each reader, which is quicker than memory."""
 COSTLY_OPS = 16
 """What an exponential counts as."""
-MAX_PARTS = 64
-"""Of a row."""
+MIN_PARTS, MAX_PARTS = 10, 64
+"""That a row may have, however narrow they are, and however wide."""
 
 Chain = tuple[Node, ...]
 """The views and choices between a node and the kernel's result, the nearest first."""
@@ -171,7 +171,8 @@ class Walk:
 
     def _split(self, cuts: Any) -> None:
         """Starts again with the row in more parts, if this kernel can have them."""
-        if 0 < len(cuts) < MAX_PARTS and not (self.product or self.reduces):
+        most = min(MAX_PARTS, max(len(self._columns) // FEW, MIN_PARTS))
+        if 0 < len(cuts) < most and not (self.product or self.reduces):
             raise _SplitError((self._columns.start + cuts).tolist())
 
     def _blame(self, chain: Chain) -> int:

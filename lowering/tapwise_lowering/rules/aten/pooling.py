@@ -1,4 +1,4 @@
-"""Max and average pooling over windows of a fixed size."""
+"""Windows of a fixed size: max and average pooling, `F.unfold` and `F.fold`."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from tapwise_lowering.ir.dtypes import is_float
-from tapwise_lowering.kernels import pooling
+from tapwise_lowering.kernels import blocks, pooling
 from tapwise_lowering.kernels.windows import Window
 from tapwise_lowering.rules.aten.convolution import per_axis
 from tapwise_lowering.rules.registry import aten
@@ -24,6 +24,18 @@ def _window(rank: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints
         per_axis(v, rank) for v in (kernel, stride or kernel, padding, dilation)
     )
     return Window(kernel, stride, dilation, [(amount, amount) for amount in padding], ceil_mode)
+
+
+@aten("im2col")
+def im2col(x: Array, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
+    window = _window(2, kernel, stride, padding, dilation, False)
+    return blocks.unfold(x, window) if x.ndim == 4 else blocks.unfold(x[None], window)[0]
+
+
+@aten("col2im")
+def col2im(x: Array, sizes: Ints, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
+    window = _window(2, kernel, stride, padding, dilation, False)
+    return blocks.fold(x, window, sizes) if x.ndim == 3 else blocks.fold(x[None], window, sizes)[0]
 
 
 def _max_pool(

@@ -25,7 +25,15 @@ aten("permute", "permute_copy")(jnp.transpose)
 aten("unsqueeze")(jnp.expand_dims)
 aten("flip")(lambda x, dims: jnp.flip(x, dims) if x.ndim else x)
 aten("roll")(lambda x, shifts, dims=(): jnp.roll(x, shifts, dims or None) if x.ndim else x)
-aten("repeat")(jnp.tile)
+
+
+@aten("repeat")
+def repeat(x: Array, counts: Sequence[Size]) -> Array:
+    """As a broadcast, which the passes see through."""
+    x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
+    pairs = list(zip(counts, x.shape, strict=True))
+    spread = lax.broadcast_in_dim(x, [*itertools.chain(*pairs)], range(1, 2 * x.ndim, 2))
+    return spread.reshape([count * size for count, size in pairs])
 
 
 @aten("squeeze.dims", "squeeze.dim")

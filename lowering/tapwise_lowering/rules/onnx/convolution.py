@@ -1,16 +1,14 @@
 """Convolutions: ATen's kernel, with ONNX's padding around it. `geometry` is what `Window.of` takes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.ir.sizes import is_symbolic
-from tapwise_lowering.kernels.convolution.layer import transpose
+from tapwise_lowering.kernels import blocks
 from tapwise_lowering.kernels.pointwise import WithOrigin, array_of
 from tapwise_lowering.kernels.precision import as_operand
 from tapwise_lowering.kernels.product_convolution import by_products
@@ -96,10 +94,4 @@ def conv_transpose(
 
 @onnx("Col2Im", constants=[1, 2])
 def col2im(x: Array, image_shape: Ints, block_shape: Ints, **geometry: Any) -> Array:
-    """The transpose of cutting an image into blocks."""
-    window, sizes = Window.of(numbers(block_shape), **geometry), numbers(image_shape)
-
-    def blocks(image: Array) -> Array:
-        return jnp.stack(list(window.members(padded(image, window.whole(sizes)))), 2).reshape(x.shape)
-
-    return transpose(blocks, (x.shape[0], x.shape[1] // math.prod(window.kernel), *sizes), x)
+    return blocks.fold(x, Window.of(numbers(block_shape), **geometry), numbers(image_shape))

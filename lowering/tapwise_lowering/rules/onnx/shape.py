@@ -15,6 +15,7 @@ from tapwise_lowering.ir.expressions import Expr, evaluate, render
 from tapwise_lowering.ir.sizes import Size, is_symbolic
 from tapwise_lowering.kernels.pointwise import array_of, with_parts
 from tapwise_lowering.kernels.shuffle import shuffle, unshuffle
+from tapwise_lowering.rules.aten.shape import repeat
 from tapwise_lowering.rules.onnx.known import (
     Ints,
     Known,
@@ -115,9 +116,7 @@ def tile(x: Array, repeats: Ints) -> Array:
     counts = listed(repeats)
     if len(counts) != x.ndim:
         raise InputError(f"repeats needs one count for each of {x.ndim} axes, got {counts}")
-    pairs = list(zip(counts, x.shape, strict=True))
-    spread = lax.broadcast_in_dim(x, [*itertools.chain(*pairs)], range(1, 2 * x.ndim, 2))
-    return spread.reshape([count * size for count, size in pairs])
+    return repeat(x, counts)
 
 
 def part(x: Tensor, axis: int, start: Size, stop: Size, step: int = 1) -> Tensor:
