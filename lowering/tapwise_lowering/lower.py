@@ -13,7 +13,7 @@ passes through `inline` and `value_and_grad`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -87,9 +87,7 @@ def lower(graph: Graph, sizes: Mapping[str, int], options: Options, signature: S
     traced, count = trace(graph, sizes, options, signature), 1
     if options.on_cpu and not options.one_run and not signature.wrt:
         count = microbatches.count(graph, sizes, traced.jaxpr, signature.weights)
-        count = count if count > 2 else 1  # of two halves, the slower would leave half of the cores idle
     if count > 1:
-        options = replace(options, microbatches=count)
         traced = trace(graph, microbatches.sizes_of_one(graph, sizes, count), options, signature)
     rewriter = Rewriter(options, gradients=len(signature.of))
     optimize = jax.make_jaxpr(partial(_optimize, rewriter, traced.jaxpr, len(signature.weights)))
@@ -171,4 +169,4 @@ def _optimize(rewriter: Rewriter, closed: ClosedJaxpr, weights: int, *arrays: Ar
         closed = with_highest_accuracy(closed)
     if rewriter.isa is None:
         return rewriter.run(closed, arrays)
-    return fuse(partial(rewriter.run, closed), arrays, weights, rewriter.isa, rewriter.options.microbatches)
+    return fuse(partial(rewriter.run, closed), arrays, weights, rewriter.isa)

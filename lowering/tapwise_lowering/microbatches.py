@@ -5,14 +5,17 @@ A core that takes its own rows keeps them in its cache, and waits for no other.
 
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from tapwise_lowering.codegen import cores, host, machine
+from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.ir import guards
 from tapwise_lowering.ir.graph import Graph
 from tapwise_lowering.passes.equations import multiply_adds
@@ -52,7 +55,26 @@ def run(function: Callable[[Any], T], batch: Any, count: int) -> Iterator[T]:
     arrays, tree = jax.tree.flatten(batch)
     rows = len(arrays[0]) // count
     parts = (jax.tree.unflatten(tree, [x[n * rows : (n + 1) * rows] for x in arrays]) for n in range(count))
-    return _cores().map(function, parts)
+    add = _counter(host.kernels().isa)
+    futures: deque[Future[T]] = deque()
+    add(unsent := count)
+    try:
+        for part in parts:
+            futures.append(_threads().submit(function, part))
+            futures[-1].add_done_callback(lambda _: add(-1))
+            unsent -= 1
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        add(-unsent)
+        for unwanted in futures:
+            unwanted.cancel()
+
+
+@cache
+def _counter(isa: InstructionSet | None) -> Callable[[int], Any]:
+    """Tells the generated kernels how many microbatches share the cores."""
+    return machine.function(cores.Microbatches(isa)) if isa else lambda _: None
 
 
 def at_once(count: int) -> int:
@@ -65,5 +87,5 @@ def core_count() -> int:
 
 
 @cache
-def _cores() -> ThreadPoolExecutor:
+def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), "tapwise-microbatch")

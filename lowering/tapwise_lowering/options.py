@@ -35,8 +35,6 @@ class Options:
     """Whether cuDNN's attention kernel is at hand."""
     one_run: bool = False
     """For a program that runs once: no work on weights is done ahead, and the batch stays whole."""
-    microbatches: int = 1
-    """How many calls of the program share the cores, each with rows of its own."""
     sharded: bool = False
     """Whether devices share the arrays. XLA cannot split a generated kernel among them."""
     pick: Pick | None = None

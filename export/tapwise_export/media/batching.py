@@ -17,8 +17,10 @@ _THREADS = min(16, max(2, os.cpu_count() or 1))
 _AHEAD_BYTES = 1 << 30
 _LIGHT_BYTES, _QUICK_SECONDS = 2 << 20, 2e-3
 """Such an item's work is mostly Python's, so threads would only take the lock from each other."""
-_MOST_LATENESS = 0.2
-"""Seconds by which a stage may fall behind `_QUICK_SECONDS` an item before it goes to threads for good."""
+_PATIENCE, _LONG_SECONDS = 12, 0.05
+"""A stage goes to threads for good once its slow items outnumber its quick ones by so many. A long one counts
+as several. A busy machine's pauses make only a few items slow.
+"""
 
 
 @dataclass(frozen=True)
@@ -40,19 +42,20 @@ class _Stage:
     """Calls a function on threads. Light items stay on the caller's, for as long as they prove quick."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function, self._lateness = function, 0.0
+        self._function, self._slow = function, 0.0
         self.threads = ThreadPoolExecutor(_THREADS, name)
 
     def start(self, is_light: bool, *arguments: Any) -> Future[Any]:
-        if not is_light or self._lateness > _MOST_LATENESS:
+        if not is_light or self._slow > _PATIENCE:
             return self.threads.submit(self._function, *arguments)
         done, began = Future[Any](), time.perf_counter()
         try:
             done.set_result(self._function(*arguments))
         except Exception as error:
             done.set_exception(error)
-        took = min(time.perf_counter() - began, _MOST_LATENESS / 2)  # one pause is not a slow store
-        self._lateness = max(0, self._lateness + took - _QUICK_SECONDS)
+        took = time.perf_counter() - began
+        change = -1 if took <= _QUICK_SECONDS else min(max(1, took / _LONG_SECONDS), _PATIENCE / 2)
+        self._slow = max(0, self._slow + change)
         return done
 
 

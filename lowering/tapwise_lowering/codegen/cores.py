@@ -1,15 +1,27 @@
-"""Keeps two threads of one kernel off the same core.
+"""How many cores a kernel takes, and which."""
 
-On a busy machine, Linux often wakes a thread on its waker's core, and leaves both there for many
-milliseconds while another core is idle.
-"""
+from dataclasses import dataclass
 
-from tapwise_lowering.codegen.builder import Builder
+from tapwise_lowering.codegen.builder import Builder, Routine
 from tapwise_lowering.codegen.values import I32, I64, Int, Value
 
 _MASK_WORDS = 16
 """Of a `cpu_set_t`."""
 _THIS_THREAD = 0
+
+
+@dataclass(frozen=True)
+class Microbatches(Routine):
+    """Adds to the number that are unfinished in this process, and gives the number from before.
+
+    They share the cores evenly, so the last ones of a batch take those that the others leave.
+    """
+
+    parameters = (Int,)
+    result = Int
+
+    def write(self, b: Builder) -> Int:
+        return b.static(8).atomic("add", *b.arguments)
 
 
 def _from_c(b: Builder, function: str, *arguments: Value | int) -> Int:
@@ -22,7 +34,11 @@ def current(b: Builder) -> Int:
 
 
 def move_off(b: Builder, core: Int) -> None:
-    """If this thread is on that core and may use another. It may use the same cores afterwards."""
+    """If this thread is on that core and may use another. It may use the same cores afterwards.
+
+    On a busy machine, Linux often wakes a thread on its waker's core, and leaves both there for many
+    milliseconds while another core is idle.
+    """
     mask, size = b.on_stack(I64, _MASK_WORDS), 8 * _MASK_WORDS
     with (
         b.when(current(b).equals(core) & (core >= 0) & (core < 64 * _MASK_WORDS)),

@@ -130,16 +130,16 @@ def _refused(b: Builder, frame: Pointer, error: Pointer) -> Bool:
 
 @dataclass(frozen=True)
 class Run(Routine):
-    """Takes XLA's call frame, a kernel, its number of tasks, and how many calls share the cores."""
+    """Takes XLA's call frame, a kernel, and its number of tasks."""
 
     has_workspace: bool
-    parameters = (Pointer, Pointer, Int, Int)
+    parameters = (Pointer, Pointer, Int)
     result = Pointer
 
     def write(self, b: Builder) -> Pointer:
-        frame, kernel, tasks, sharers = b.arguments
+        frame, kernel, tasks = b.arguments
         self._answer_for_metadata(b, frame)
-        team, busy = self._free_team(b), b.static(8)
+        (team, is_crowded), busy = self._free_team(b), b.static(8)
         context = field(frame, ffi.CallFrame, "ctx").pointer()
         round_, helpers, is_taken = (field(team, _Team, name) for name in ("round", "helpers", "is_taken"))
         with b.when(~_has_scratch(b, team, b.index(0))):
@@ -156,9 +156,13 @@ class Run(Routine):
             frame,
             _ask(b, frame, "ThreadPool_NumThreads", ffi.CountThreads, ctx=context, num_threads=pool),
         )
-        threads = (
-            (pool.ints() // (busy.atomic("add", 1) + 1).most(sharers)).least(tasks).least(MAX_THREADS).most(1)
-        )
+        running = busy.atomic("add", 1) + 1
+        with b.when(is_crowded & (running <= pool.ints())):
+            cores.move_off(b, cores.current(b))
+        core = cores.current(b)
+        has_moved = ~field(team, _Team, "core").atomic("xchg", core).equals(core)
+        sharers = running.most(b.call(cores.Microbatches(self.isa), 0))
+        threads = (pool.ints() // sharers).least(tasks).least(MAX_THREADS).most(1)
         buffers, linger = self._buffers(b, frame)
         job = {
             "kernel": kernel,
@@ -175,8 +179,6 @@ class Run(Routine):
 
         helper = b.helper([Pointer], _help)
         with b.when(threads > 1):
-            core = cores.current(b)
-            has_moved = ~field(team, _Team, "core").atomic("xchg", core).equals(core)
             round_.atomic("add", 1)
             with b.loop(awake := helpers.atomic_load(), threads - 1):
                 helpers.atomic("add", 1)
@@ -209,16 +211,21 @@ class Run(Routine):
             field(metadata, ffi.Metadata, "traits").store(0)
             b.leave(b.null())
 
-    def _free_team(self, b: Builder) -> Pointer:
-        """The first that is free, so that one caller meets the same helpers again."""
+    def _free_team(self, b: Builder) -> tuple[Pointer, Bool]:
+        """The first that is free, so that one caller meets the same helpers again.
+
+        Also whether a kernel that has an earlier one waits for this very core.
+        """
         teams, number = b.static(TEAMS * ctypes.sizeof(_Team)), b.variable(b.index(0))
+        is_crowded = b.variable(b.index(0) > 0)
         with b.forever() as end_if:
             team = teams + number.value * ctypes.sizeof(_Team)
             end_if(field(team, _Team, "is_taken").atomic("xchg", 1).equals(0))
+            is_crowded.value |= field(team, _Team, "core").atomic_load().equals(cores.current(b))
             number.value = (number.value + 1) % TEAMS
             with b.when(number.value.equals(0)):
                 b.call("sched_yield")
-        return team
+        return team, is_crowded.value
 
     def _buffers(self, b: Builder, frame: Pointer) -> tuple[Pointer, Int]:
         """The kernel's inputs and outputs, and how long its helpers linger.
@@ -257,8 +264,6 @@ class Handler(Routine):
     """What XLA calls."""
 
     kernel: Kernel
-    sharers: int
-    """How many calls of the executable run side by side."""
     at_load: bool = False
     """Whether it works on weights alone."""
     has_workspace: bool = False
@@ -272,5 +277,5 @@ class Handler(Routine):
     def write(self, b: Builder) -> Pointer:
         kernel = b.helper(self.kernel.parameters, self.kernel.write)
         run = Run(self.isa, self.has_workspace)
-        error: Pointer = b.call(run, *b.arguments, kernel, self.kernel.tasks, self.sharers)
+        error: Pointer = b.call(run, *b.arguments, kernel, self.kernel.tasks)
         return error

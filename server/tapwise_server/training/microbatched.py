@@ -60,9 +60,7 @@ class Microbatched:
             name: like.update(shape=(len(like) // count, *like.shape[1:])) for name, like in batch.items()
         }
         divisors = build(boundary.trace(step.divisors, batch))
-        traced = boundary.trace(
-            step.with_options(microbatches=count).gradients, state, fixed, rows, controls, divisors.out_info
-        )
+        traced = boundary.trace(step.gradients, state, fixed, rows, controls, divisors.out_info)
         gradients = build(traced)
         found = gradients.out_info
         add = boundary.trace(partial(_add, step.options), found, found, donate_argnums=0)

@@ -1,5 +1,5 @@
 import threading
-from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,15 +14,22 @@ def doubling(read=lambda n: n, weight=1, **others):
 
 
 @pytest.mark.parametrize(
-    ("weight", "seconds", "stays"), [(1, 1e-4, True), (1 << 24, 1e-4, False), (1, 0.05, False)]
+    ("weight", "seconds", "stays"),
+    [
+        pytest.param(1, [1e-4], True, id="light and quick"),
+        pytest.param(1 << 24, [1e-4], False, id="heavy"),
+        pytest.param(1, [0.005], False, id="a slow store"),
+        pytest.param(1, [5e-4, 5e-4, 0.02], True, id="a busy machine"),
+        pytest.param(1, [5e-4, 5e-4, 1], False, id="some very slow"),
+    ],
 )
 def test_only_light_and_quick_items_are_read_on_the_callers_thread(monkeypatch, weight, seconds, stays):
-    threads, ticks = {}, count()
-    clock = type("Clock", (), {"perf_counter": lambda: seconds * next(ticks)})
-    monkeypatch.setattr(batching, "time", clock)
+    threads, passed = {}, []
+    monkeypatch.setattr(batching, "time", SimpleNamespace(perf_counter=lambda: sum(passed)))
 
     def read(n):
         threads[n] = threading.current_thread()
+        passed.append(seconds[n % len(seconds)])
         return n
 
     assert dict(outcomes(range(50), doubling(read, weight))) == {n: 2 * n + 1 for n in range(50)}

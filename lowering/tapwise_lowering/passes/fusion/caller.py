@@ -18,7 +18,6 @@ from tapwise_lowering.passes.fusion.nodes import Extents, Node, Shape
 @dataclass
 class Caller:
     isa: InstructionSet
-    sharers: int
     store: Callable[[Node], None]
     """Has a node's array computed, by whatever means."""
     _turn: Any = primitive.FIRST_TURN
@@ -35,9 +34,9 @@ class Caller:
         kernel, arrays = replace(kernel, inputs=len(inputs)), [node.array for node in inputs]
         with made.named():
             if made.static:  # it waits for no other, or it could not be done at load
-                handler = Handler(self.isa, kernel, 1, at_load=True)
+                handler = Handler(self.isa, kernel, at_load=True)
                 return primitive.call(handler, arrays, primitive.FIRST_TURN, shapes, {})[0]
-            handler = Handler(self.isa, kernel, self.sharers)
+            handler = Handler(self.isa, kernel)
             results, self._turn = primitive.call(handler, arrays, self._turn, shapes, overwrites or {})
         return results
 

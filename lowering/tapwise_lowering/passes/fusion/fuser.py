@@ -34,7 +34,6 @@ def fuse(
     arrays: Sequence[Array],
     weights: int,
     isa: InstructionSet,
-    sharers: int = 1,
     replaced: Sequence[Array] = (),
 ) -> list[Array]:
     """Inside a trace: the function's results. The first of the arrays are `weights`, prepared at load.
@@ -47,12 +46,12 @@ def fuse(
     given = {id(node.array): node for node in made.constants}
     pairs = zip(results, replaced, strict=False)
     successors = {y.operands[0] if y.op == RESHAPE else y: given[id(x)] for y, x in pairs if id(x) in given}
-    return _Fuser(isa, sharers, successors).run(results, made.effects)
+    return _Fuser(isa, successors).run(results, made.effects)
 
 
 class _Fuser:
-    def __init__(self, isa: InstructionSet, sharers: int, replaced: Mapping[Node, Node]) -> None:
-        self._caller, self._replaced = Caller(isa, sharers, self._store), replaced
+    def __init__(self, isa: InstructionSet, replaced: Mapping[Node, Node]) -> None:
+        self._caller, self._replaced = Caller(isa, self._store), replaced
 
     def run(self, results: Sequence[Node], effects: Sequence[Node]) -> list[Array]:
         end = Node(OPAQUE, (), None, [*results, *effects])
