@@ -45,8 +45,11 @@ class _Stage:
         self._function, self._slow = function, 0.0
         self.threads = ThreadPoolExecutor(_THREADS, name)
 
+    def uses_threads(self, is_light: bool) -> bool:
+        return not is_light or self._slow > _PATIENCE
+
     def start(self, is_light: bool, *arguments: Any) -> Future[Any]:
-        if not is_light or self._slow > _PATIENCE:
+        if self.uses_threads(is_light):
             return self.threads.submit(self._function, *arguments)
         done, began = Future[Any](), time.perf_counter()
         try:
@@ -97,7 +100,7 @@ def outcomes(
 
     try:
         while True:
-            more = islice(waiting, max(0, ahead + 1 - len(reading)))
+            more = islice(waiting, max(0, ahead * readers.uses_threads(is_light) + 1 - len(reading)))
             reading.extend((item, readers.start(is_light, item)) for item in more)
             if not reading:
                 break

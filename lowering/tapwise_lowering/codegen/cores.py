@@ -21,7 +21,10 @@ class Microbatches(Routine):
     result = Int
 
     def write(self, b: Builder) -> Int:
-        return b.static(8).atomic("add", *b.arguments)
+        (change,), count = b.arguments, b.static(8)
+        with b.when(change.equals(0)):  # so that readers share its cache line
+            b.leave(count.atomic_load())
+        return count.atomic("add", change)
 
 
 def _from_c(b: Builder, function: str, *arguments: Value | int) -> Int:

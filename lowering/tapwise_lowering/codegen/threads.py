@@ -128,6 +128,34 @@ def _refused(b: Builder, frame: Pointer, error: Pointer) -> Bool:
     return refused
 
 
+def _share_out(
+    b: Builder, frame: Pointer, team: Pointer, threads: Int, tasks: tuple[Int, Int], has_moved: Bool
+) -> None:
+    """Does the tasks from one number up to another, with helpers."""
+    round_, helpers = (field(team, _Team, name) for name in ("round", "helpers"))
+    first, count = tasks[0], tasks[1] - tasks[0]
+    field(team, _Team, "threads").store(threads)
+    field(team, _Team, "joined").store(1)
+    with b.loop(0, threads) as seat:
+        _seat(team, seat, "next").store(first + seat * count // threads)
+        _seat(team, seat, "stop").store(first + (seat + 1) * count // threads)
+
+    helper, context = b.helper([Pointer], _help), field(frame, ffi.CallFrame, "ctx").pointer()
+    round_.atomic("add", 1)
+    with b.loop(awake := helpers.atomic_load(), threads - 1):
+        helpers.atomic("add", 1)
+        error = _ask(b, frame, "ThreadPool_Schedule", ffi.Schedule, ctx=context, task=helper, data=team)
+        with b.when(_refused(b, frame, error)):
+            helpers.atomic("add", -1)
+    with b.when(has_moved | (awake < threads - 1)):
+        b.call("sched_yield")  # a helper that waits for this core can now leave it
+    _work(b, team, b.index(0))
+    round_.atomic("add", 1)
+    with b.forever() as end_if:
+        end_if(field(team, _Team, "inside").atomic_load().equals(0))
+        b.call("sched_yield")
+
+
 @dataclass(frozen=True)
 class Run(Routine):
     """Takes XLA's call frame, a kernel, and its number of tasks."""
@@ -141,7 +169,7 @@ class Run(Routine):
         self._answer_for_metadata(b, frame)
         (team, is_crowded), busy = self._free_team(b), b.static(8)
         context = field(frame, ffi.CallFrame, "ctx").pointer()
-        round_, helpers, is_taken = (field(team, _Team, name) for name in ("round", "helpers", "is_taken"))
+        is_taken = field(team, _Team, "is_taken")
         with b.when(~_has_scratch(b, team, b.index(0))):
             is_taken.atomic("xchg", 0)
             text = b"RESOURCE_EXHAUSTED: out of memory for a kernel's scratch\0"
@@ -161,42 +189,26 @@ class Run(Routine):
             cores.move_off(b, cores.current(b))
         core = cores.current(b)
         has_moved = ~field(team, _Team, "core").atomic("xchg", core).equals(core)
-        sharers = running.most(b.call(cores.Microbatches(self.isa), 0))
-        threads = (pool.ints() // sharers).least(tasks).least(MAX_THREADS).most(1)
         buffers, linger = self._buffers(b, frame)
-        job = {
-            "kernel": kernel,
-            "buffers": buffers,
-            "linger": linger,
-            "threads": threads,
-            "joined": b.index(1),
-        }
-        for name, value in job.items():
+        for name, value in {"kernel": kernel, "buffers": buffers, "linger": linger}.items():
             field(team, _Team, name).store(value)
-        with b.loop(0, threads) as seat:
-            _seat(team, seat, "next").store(seat * tasks // threads)
-            _seat(team, seat, "stop").store((seat + 1) * tasks // threads)
 
-        helper = b.helper([Pointer], _help)
-        with b.when(threads > 1):
-            round_.atomic("add", 1)
-            with b.loop(awake := helpers.atomic_load(), threads - 1):
-                helpers.atomic("add", 1)
-                error = _ask(
-                    b, frame, "ThreadPool_Schedule", ffi.Schedule, ctx=context, task=helper, data=team
-                )
-                with b.when(_refused(b, frame, error)):
-                    helpers.atomic("add", -1)
-            with b.when(has_moved | (awake < threads - 1)):
-                b.call("sched_yield")  # a helper that waits for this core can now leave it
-        _work(b, team, b.index(0))
-        with b.when(threads > 1):
-            round_.atomic("add", 1)
-            with b.forever() as end_if:
-                end_if(field(team, _Team, "inside").atomic_load().equals(0))
-                b.call("sched_yield")
-        busy.atomic("add", -1)
-        is_taken.atomic("xchg", 0)
+        def release() -> None:
+            busy.atomic("add", -1)
+            is_taken.atomic("xchg", 0)
+
+        # Alone for as long as no core is spare. One becomes so when a batch runs out of microbatches.
+        others = (running - b.call(microbatches := cores.Microbatches(self.isa), 0)).most(0)
+        previous, scratch = b.variable(b.index(FIRST)), _seat(team, b.index(0), "scratch").pointer()
+        with b.loop(0, tasks) as task:
+            share = pool.ints() // (others + b.call(microbatches, 0)).most(1)
+            with b.when((threads := share.least(tasks - task).least(MAX_THREADS)) > 1):
+                _share_out(b, frame, team, threads, (task, tasks), has_moved)
+                release()
+                b.leave(b.null())
+            b.call(kernel, buffers, task, previous.value, scratch)
+            previous.value = task
+        release()
         return b.null()
 
     def _answer_for_metadata(self, b: Builder, frame: Pointer) -> None:

@@ -40,7 +40,7 @@ def test_files_are_read_while_a_batch_runs():
     later_read = threading.Event()
 
     def read(n):
-        if n == 4 + 2 * 4 + batching._THREADS + 2:  # past all that is read ahead of the first batch
+        if n == 7:  # the last of the second batch
             later_read.set()
         return n
 

@@ -5,8 +5,10 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +24,12 @@ from tapwise_export.compiler.local import compile_for
 from tapwise_export.compiler.program import Program
 from tapwise_export.errors import BundleError
 from tapwise_export.hardware.devices import CPU
-from tapwise_lowering import boundary, lower, ops
-from tapwise_lowering.codegen import host, isa, xla_ffi
+from tapwise_lowering import boundary, lower, microbatches, ops
+from tapwise_lowering.codegen import cores, host, isa, machine, xla_ffi
 from tapwise_lowering.errors import InputError
 from tapwise_lowering.options import Options
 from tests.support.references import assert_matches, in_torch, noise
-from tests.support.services import program
+from tests.support.services import eventually, program
 
 
 def test_the_structs_are_those_of_jaxlibs_header(tmp_path):
@@ -93,6 +95,29 @@ def test_calls_from_many_threads_give_the_same_bits(gradient):
     with ThreadPoolExecutor(40) as threads:
         results = [*threads.map(lambda _: bits(compiled(*arrays)), range(200))]
     assert all(each == results[0] for each in results)
+
+
+def test_microbatches_give_the_same_bits_and_leave_every_thread_its_cores(gradient):
+    compiled, arrays = gradient
+    allowed, expected = os.sched_getaffinity(0), bits(compiled(*arrays))
+    for count in (2, 3, 7):
+        results = microbatches.run(
+            lambda _: (bits(compiled(*arrays)), os.sched_getaffinity(0)), np.arange(count), count
+        )
+        assert [*results] == [(expected, allowed)] * count
+
+    def of_xla():
+        names = Path("/proc/self/task").glob("*/comm")
+        return [os.sched_getaffinity(int(name.parent.name)) for name in names if "Eigen" in name.read_text()]
+
+    assert eventually(lambda: {*map(frozenset, of_xla())} == {frozenset(allowed)}, ignoring=OSError)
+
+
+def test_a_batch_that_fails_keeps_no_share_of_the_cores():
+    with pytest.raises(ZeroDivisionError):
+        list(microbatches.run(lambda rows: time.sleep(0.01) or 1 // int(rows[0]), np.arange(64), 64))
+    unfinished = machine.function(cores.Microbatches(host.kernels().isa))
+    assert eventually(lambda: unfinished(0) == 0)
 
 
 RESTARTED = """
