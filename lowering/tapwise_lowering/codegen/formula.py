@@ -21,7 +21,7 @@ from tapwise_lowering.codegen.values import I8, Float, Index, Int, Pointer, firs
 LOAD, CONSTANT, SUMS = "load", "constant", "sums"
 """The steps that take no operand. `SUMS` is the result of the kernel's product."""
 FEW = 4
-"""A vector can be picked from so many others."""
+"""So many columns can be read one by one, and a vector can be picked from so many in a row."""
 _STREAMED, _AHEAD, _ROWS_AHEAD = 1 << 14, 1024, 8
 """An array of so many floats is fetched at least so many floats, and so many rows, before it is read."""
 _HELD = 8
@@ -152,7 +152,7 @@ class Pattern(NamedTuple):
                 raise NotIndexableError
             within = offsets((Factor(lanes // p, outer[0].stride), *inner))
             found = cls(tuple(within.tolist()), outer[0].stride * (lanes // p))
-        if len(set(found._starts(lanes))) > FEW:
+        if len(set(found._starts(lanes))) > 2 and width > FEW:
             raise NotIndexableError
         return found
 
