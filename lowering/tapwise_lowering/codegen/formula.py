@@ -95,6 +95,18 @@ class Formula:
     def reductions(self) -> list[int]:
         return [n for n, step in enumerate(self.steps) if step.op in REDUCTIONS]
 
+    def branches(self, n: int) -> bool:
+        return self.steps[n].op == SELDOM and self.uniform[self.steps[n].operands[0]]
+
+    @cached_property
+    def usual(self) -> set[int]:
+        """The steps that every row needs."""
+        found = {*self.results, *self.reductions, *self.kept}
+        for n, step in reversed([*enumerate(self.steps)]):
+            if n in found:
+                found.update(step.operands[:2] if self.branches(n) else step.operands)
+        return found
+
     def _is_bool(self, n: int) -> bool:
         op, operands, detail = self.steps[n]
         if op == "select_n":
@@ -291,9 +303,11 @@ class Row:
         b, steps, passes = self.b, formula.steps, formula.passes
         loads = {n: step.detail for n, step in enumerate(steps) if step.op == LOAD}
         places = places or [(load.buffer, load.indexing.start) for load in loads.values()]
-        rows = {
-            n: self._address(loads[n], formula.width, place) for n, place in zip(loads, places, strict=True)
+        addresses = {
+            n: partial(self._address, loads[n], formula.width, place)
+            for n, place in zip(loads, places, strict=True)
         }
+        rows = {n: address() for n, address in addresses.items() if n in formula.usual}
         known: dict[int, Any] = {}
 
         def kept(n: int, column: Index) -> Pointer:
@@ -308,7 +322,7 @@ class Row:
             if n not in memo:
                 op, operands, detail = steps[n]
                 if op == LOAD:
-                    memo[n] = self._load(formula, n, rows[n], column, count, level)
+                    memo[n] = self._load(formula, n, rows.get(n) or addresses[n](), column, count, level)
                 elif op == CONSTANT:
                     memo[n] = b.vector(float(detail))
                 elif op == SUMS:
@@ -318,7 +332,7 @@ class Row:
                     memo[n] = waiting(n).floats(b.lanes)
                 elif n in formula.kept and passes[n] < level:
                     memo[n] = kept(n, column).floats(b.lanes)
-                elif op == SELDOM and formula.uniform[operands[0]]:
+                elif formula.branches(n):
                     which, usual = (value(each, level, memo, column, count) for each in operands[:2])
                     chosen = b.variable(usual)
                     with b.when(which.lane(0)):
@@ -330,7 +344,7 @@ class Row:
 
         for level in range(max(passes) + 1) if only is None else [only]:
             for n, each in enumerate(passes):
-                if each <= level and formula.uniform[n]:
+                if each <= level and formula.uniform[n] and n in formula.usual:
                     value(n, level, known)
             ending = [n for n in formula.reductions if passes[n] == level + 1]
             if not ending and all(passes[n] != level for n in formula.results):
