@@ -3,7 +3,6 @@
 The filter is transformed as it is used: that costs less than fetching four times its size from memory.
 """
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +13,9 @@ import numpy as np
 from tapwise_lowering.codegen.builder import Builder
 from tapwise_lowering.codegen.direct import Direct, by_width
 from tapwise_lowering.codegen.formula import Columns, round_up
-from tapwise_lowering.codegen.kernel import LINE, Task, ceil_div, dot, even_part, pitches_of
+from tapwise_lowering.codegen.kernel import LINE, Task, ceil_div, dot, even_part
 from tapwise_lowering.codegen.patch import Block, Sizes, staging_cycles
+from tapwise_lowering.codegen.runs import RunTable
 from tapwise_lowering.codegen.tile import MAX_HEIGHT, Runs, Tile
 from tapwise_lowering.codegen.transforms import (
     POINTS,
@@ -128,12 +128,8 @@ class Winograd(Direct):
         panels, scratch, points = self.panels, task.scratch, self._points
         size, outer = self._group_channels * panels.width, self.taps[:-2]
         windows = [taps.window for taps in outer]
-        in_tiles = self._inputs.tap_pitches
-        starts = [
-            (dot([p for p, _ in pairs], in_tiles), dot([w for _, w in pairs], pitches_of(windows, size)))
-            for pairs in itertools.product(*(taps.slots[0] for taps in outer))
-        ]
-        runs = Runs(b.table(starts), len(starts), self._group_channels)
+        table = RunTable.of(outer, size, is_one_run=False)
+        runs = Runs(*table.all(b, 0, self._inputs.tap_pitches), self._group_channels)
         is_mirrored = (0, 0) not in self.taps[-1].slots[0]
         tile, fetched = Tile(self.isa, self.height, panels.vectors, 1, panels.width), b.variable(b.index(0))
         with b.loop(0, POINTS) as row:

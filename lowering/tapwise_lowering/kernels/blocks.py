@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from tapwise_lowering.ir.sizes import Size
+from tapwise_lowering.kernels.convolution.layer import transpose
 from tapwise_lowering.kernels.windows import Window, padded
 
 MAX_SLICES = 32
@@ -28,9 +28,8 @@ def unfold(image: Array, window: Window) -> Array:
 
 def fold(blocks: Array, window: Window, sizes: Sequence[Size]) -> Array:
     """The transpose of `unfold`: where blocks overlap, they are added."""
-    image = jnp.zeros((blocks.shape[0], blocks.shape[1] // math.prod(window.kernel), *sizes), blocks.dtype)
-    folded: Array = jax.linear_transpose(lambda x: unfold(x, window).reshape(blocks.shape), image)(blocks)[0]
-    return folded
+    shape = (blocks.shape[0], blocks.shape[1] // math.prod(window.kernel), *sizes)
+    return transpose(lambda image: unfold(image, window).reshape(blocks.shape), shape, blocks)
 
 
 def _stacked(x: Array, window: Window, axis: int, count: Size) -> Array:
