@@ -383,6 +383,8 @@ def _ahead(indexing: Indexing, width: int) -> int:
     if math.prod(factor.size for factor in indexing.factors if factor.stride or factor.table) < _STREAMED:
         return 0
     rows = (indexing.axes((indexing.size // width, width))[0] or (Factor(1, width),))[-1]
+    if rows.table and 3 * len(set(rows.table)) <= 2 * rows.size:  # enlarged, so most fetches would be repeats
+        return 0
     pitch = max(rows.table or [0]) // rows.size or abs(rows.stride) or width
     return _AHEAD if pitch > _ROWS_AHEAD * _AHEAD else pitch * max(_ROWS_AHEAD, _AHEAD // pitch)
 

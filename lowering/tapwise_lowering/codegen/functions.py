@@ -138,7 +138,8 @@ OF_BOOLS: dict[str, Callable[..., Any]] = {
 SELDOM = "seldom"
 """A select whose last operand few rows need. The other rows do not compute it."""
 SELECTS = dict.fromkeys(("select_n", SELDOM), lambda which, no, yes: which.select(yes, no))
-FUNCTIONS = OF_FLOATS | OF_BOOLS | SELECTS
+FMA = "fma"
+FUNCTIONS = OF_FLOATS | OF_BOOLS | SELECTS | {FMA: Float.fma}
 REDUCTIONS: dict[str, tuple[Callable[[Float, Float], Float], float]] = {
     "reduce_sum": (operator.add, 0.0),
     "reduce_max": (maximum, -math.inf),

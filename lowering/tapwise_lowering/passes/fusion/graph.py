@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from tapwise_lowering import compat
 from tapwise_lowering.codegen.formula import CONSTANT
-from tapwise_lowering.codegen.functions import OF_BOOLS, OF_FLOATS, REDUCTIONS, SELDOM
+from tapwise_lowering.codegen.functions import FMA, OF_BOOLS, OF_FLOATS, REDUCTIONS, SELDOM
 from tapwise_lowering.codegen.kernel import MAX_ELEMENTS
 from tapwise_lowering.ir.dtypes import FLOAT32
 from tapwise_lowering.kernels.taps.axis_map import Pass
@@ -314,12 +314,14 @@ def _weighted_sum(x: Node, tables: Sequence[tuple[int, Table]]) -> Node:
         weight[used <= k, k - 1] /= 2
         weight[used <= k, k] = weight[used <= k, k - 1]
 
-    def term(k: int) -> Node:
+    def plus(total: Node | None, k: int) -> Node:
         y = _weighted_sum(take(x, axis, table.index[:, k]), others)
-        ones = (weight[used > 0, k] == 1).all()
-        return y if ones else arithmetic("mul", y, nodes.along(weight[:, k].astype(FLOAT32), axis, y.shape))
+        if (weight[used > 0, k] == 1).all():
+            return y if total is None else arithmetic("add", total, y)
+        share = nodes.along(weight[:, k].astype(FLOAT32), axis, y.shape)
+        return arithmetic("mul", y, share) if total is None else arithmetic(FMA, y, share, total)
 
-    total = reduce(partial(arithmetic, "add"), map(term, range(table.width)))
+    total = reduce(plus, range(1, table.width), plus(None, 0))
     if _mostly_copies(table):
         first = _weighted_sum(take(x, axis, table.index[:, 0]), others)
         options = [nodes.along(used > 1, axis, total.shape), first, total]

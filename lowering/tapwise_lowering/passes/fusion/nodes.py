@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from tapwise_lowering.codegen.formula import CONSTANT
-from tapwise_lowering.codegen.functions import COSTLY, FUNCTIONS, REDUCTIONS
+from tapwise_lowering.codegen.functions import COSTLY, FMA, FUNCTIONS, REDUCTIONS
 from tapwise_lowering.codegen.indexing import Indexing
 from tapwise_lowering.kernels.taps import arrays
 
@@ -216,7 +216,8 @@ def take(x: Node, axis: int, index: Any) -> Node:
 
 def arithmetic(op: str, *operands: Node) -> Node:
     shape = np.broadcast_shapes(*(x.shape for x in operands))
-    return Node(op, shape, operands[0].dtype, [broadcast(x, shape) for x in operands], plain=getattr(lax, op))
+    plain = (lambda x, factor, addend: x * factor + addend) if op == FMA else getattr(lax, op)
+    return Node(op, shape, operands[0].dtype, [broadcast(x, shape) for x in operands], plain=plain)
 
 
 def reduction(op: str, x: Node, extents: Extents) -> Node:
