@@ -20,8 +20,8 @@ from benchmarks.device_check.service import Service
 from benchmarks.processes import LOG, in_new_process, new_process
 from tapwise_export.hardware import gpus, machine
 from tapwise_export.hardware.targets import PLATFORMS
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_lowering.errors import TapwiseError
-from tapwise_lowering.microbatches import core_count
 
 _ROW_BYTES = 6 << 30
 """What one row of the models' timings takes, of the host's memory and of a card's."""

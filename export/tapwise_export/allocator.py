@@ -3,11 +3,18 @@
 import ctypes
 import gc
 import platform
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 _NEW_OBJECTS = 50_000
+_SWITCH_SECONDS = 1e-4
+
+_lock = threading.Lock()
+_blocks, _usual = 0, (gc.get_threshold(), sys.getswitchinterval())
+"""The open blocks of `collecting_rarely`, and the settings from before them."""
 
 caches: list[Callable[[], None]] = []
 """Each drops memory that is kept only for speed."""
@@ -36,10 +43,24 @@ def give_back() -> None:
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """A full collection walks all of PyTorch and JAX, and importing or tracing them sets off many."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], _NEW_OBJECTS), *before[1:])  # 0 means never
+    """For importing and tracing, with native work on another thread. Such blocks may overlap on any threads.
+
+    A full collection walks all of PyTorch and JAX, and tracing sets off many. The other thread needs Python's
+    lock for a moment after each native call, and by default waits 5 ms for it.
+    """
+    global _blocks, _usual
+    with _lock:
+        if not _blocks or sys.getswitchinterval() > _SWITCH_SECONDS:
+            _usual = gc.get_threshold(), sys.getswitchinterval()
+            new_objects, *older = gc.get_threshold()
+            gc.set_threshold(new_objects and max(new_objects, _NEW_OBJECTS), *older)  # 0 means never
+            sys.setswitchinterval(_SWITCH_SECONDS)
+        _blocks += 1
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        with _lock:
+            _blocks -= 1
+            if not _blocks and sys.getswitchinterval() <= _SWITCH_SECONDS:  # or the program has set its own
+                gc.set_threshold(*_usual[0])
+                sys.setswitchinterval(_usual[1])

@@ -4,7 +4,6 @@ The source is only ever touched on the caller's thread, and by one task at a tim
 state and thread-local settings, so tasks are greenlets, which take turns only where they wait for a result.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -17,8 +16,6 @@ T = TypeVar("T")
 
 _thread = ThreadPoolExecutor(1, "tapwise-check")
 """One, so that only one program's memory is held at a time. XLA uses every core for each."""
-_SWITCH_SECONDS = 2e-4
-"""The thread needs Python's lock for a moment after each native call, and by default waits 5 ms for it."""
 
 
 class _Task(greenlet):
@@ -65,8 +62,6 @@ def together(*functions: Callable[[], Any]) -> list[Any]:
     tasks, results = [_Task(function) for function in functions], {}
     for task in tasks:
         task.gr_context = copy_context()
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         while unfinished := [task for task in tasks if not task.dead]:
             if (ready := next((task for task in unfinished if task.is_ready), None)) is not None:
@@ -74,7 +69,6 @@ def together(*functions: Callable[[], Any]) -> list[Any]:
             else:
                 _await_any([future for task in unfinished for future in task.awaited])
     finally:
-        sys.setswitchinterval(usual)
         for task in reversed(tasks):
             if not task.dead:
                 task.throw()

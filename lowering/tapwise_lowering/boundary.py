@@ -31,9 +31,9 @@ def to_stablehlo(traced: jax.stages.Traced) -> jax.stages.Lowered:
     return lowered
 
 
-def compile(traced: jax.stages.Traced, xla_options: Mapping[str, Any]) -> Any:
+def compile(module: jax.stages.Lowered, xla_options: Mapping[str, Any]) -> Any:
     """Run the result through `call`."""
-    return call(to_stablehlo(traced).compile, xla_options)
+    return call(module.compile, xla_options)
 
 
 def device_put(arrays: Any, device: Any, may_alias: bool | None = None) -> Any:

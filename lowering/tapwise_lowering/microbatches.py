@@ -4,7 +4,6 @@ A core that takes its own rows keeps them in its cache, and waits for no other.
 """
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from tapwise_lowering.codegen import cores, host, machine
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.ir import guards
 from tapwise_lowering.ir.graph import Graph
@@ -80,10 +80,6 @@ def _counter(isa: InstructionSet | None) -> Callable[[int], Any]:
 def at_once(count: int) -> int:
     """How many of them need memory at the same time."""
     return min(count, core_count())
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

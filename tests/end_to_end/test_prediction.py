@@ -10,7 +10,7 @@ import pytest
 import tapwise
 from tapwise.http.remote_model import RemoteModel
 from tapwise_export.media import provenance
-from tapwise_lowering.microbatches import core_count
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
 from tests.support.cluster import Api, Cluster, command, job_process

@@ -1,4 +1,3 @@
-import sys
 import threading
 
 import pytest
@@ -29,7 +28,7 @@ def test_a_task_goes_on_while_another_waits_and_both_stay_on_the_callers_thread(
 
 
 def test_a_failure_ends_the_other_tasks_and_nothing_of_them_runs_on():
-    begun, freed, log, usual = threading.Event(), threading.Event(), [], sys.getswitchinterval()
+    begun, freed, log = threading.Event(), threading.Event(), []
 
     def running():
         begun.set()
@@ -50,7 +49,7 @@ def test_a_failure_ends_the_other_tasks_and_nothing_of_them_runs_on():
 
     with pytest.raises(KeyError, match="the cause"):
         together(waits, fails, lambda: log.append("begun late"))
-    assert (log, sys.getswitchinterval()) == (["ended"], pytest.approx(usual))
+    assert log == ["ended"]
 
 
 def test_an_error_on_the_thread_is_raised_where_its_result_is_asked_for():

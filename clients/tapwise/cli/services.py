@@ -165,7 +165,6 @@ def serve(
 
     settings = Settings.read(**{name: v for name, v in context.params.items() if name not in _NOT_SETTINGS})
     logs.to_stderr(settings.log_format, level=settings.log_level)
-    sys.setswitchinterval(0.0001)  # models load beside the imports, and need Python back hundreds of times
     if settings.device == "cpu":
         cuda_plugin.leave_unloaded()
     with collecting_rarely():

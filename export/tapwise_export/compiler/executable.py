@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from tapwise_export.allocator import collecting_rarely
 from tapwise_export.compiler import keys, local, serialization
 from tapwise_export.compiler.footprint import beside_weights, check_limit, largest_value, nbytes, weight_bytes
 from tapwise_export.compiler.program import Program
@@ -54,6 +55,7 @@ def check_dtypes(program: Program, target: Target) -> None:
         )
 
 
+@collecting_rarely()
 def compile_program(
     program: Program, sizes: Mapping[str, int], device: Device, tune: bool = False, plain: bool = False
 ) -> tuple[bytes, Report]:

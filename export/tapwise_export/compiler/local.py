@@ -12,7 +12,7 @@ from tapwise_export.compiler.program import Program
 from tapwise_export.compiler.runnable import Bound, Executable
 from tapwise_export.hardware.devices import CPU, Device
 from tapwise_lowering import boundary
-from tapwise_lowering.codegen import primitive
+from tapwise_lowering.codegen import machine, primitive
 from tapwise_lowering.lower import Lowered
 from tapwise_lowering.options import Pick
 from tapwise_lowering.passes.equations import with_scopes
@@ -91,9 +91,15 @@ class LocalCompiler:
 
 def build(lowered: Lowered, handle: Any, compile_traced: Callable[..., Any]) -> Executable:
     """`compile_traced` takes what `compile_for` takes after the platform."""
+    parts = (lowered.prepare, lowered.main)
+    with machine.compiling(each for part in parts for each in primitive.handlers(part.jaxpr)):
+        prepare = None
+        if lowered.prepared:
+            prepare = compile_traced(trace_on(handle, lowered.prepare), one_run=True)
+        main = compile_traced(trace_on(handle, lowered.main))
     return Executable(
-        compile_traced(trace_on(handle, lowered.main)),
-        compile_traced(trace_on(handle, lowered.prepare), one_run=True) if lowered.prepared else None,
+        main,
+        prepare,
         lowered.prepared,
         lowered.weights,
         lowered.direct,
@@ -110,8 +116,9 @@ def trace_on(handle: Any, closed: ClosedJaxpr) -> jax.stages.Traced:
 
 def compile_for(platform: str, traced: Any, one_run: bool = False, autotuned: bool = False) -> Any:
     """With the platform's options, and any generated kernels. Only a GPU's kernels can be `autotuned`."""
+    module = boundary.to_stablehlo(traced)  # first, since the kernels may still be compiling
     primitive.register(primitive.library_of(traced.jaxpr.jaxpr))
-    return boundary.compile(traced, AUTOTUNED_OPTIONS if autotuned else options_for(platform, one_run))
+    return boundary.compile(module, AUTOTUNED_OPTIONS if autotuned else options_for(platform, one_run))
 
 
 def options_for(platform: str, one_run: bool = False) -> XlaOptions:

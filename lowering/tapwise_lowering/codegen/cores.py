@@ -1,5 +1,6 @@
 """How many cores a kernel takes, and which."""
 
+import os
 from dataclasses import dataclass
 
 from tapwise_lowering.codegen.builder import Builder, Routine
@@ -8,6 +9,10 @@ from tapwise_lowering.codegen.values import I32, I64, Int, Value
 _MASK_WORDS = 16
 """Of a `cpu_set_t`."""
 _THIS_THREAD = 0
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,20 @@
 import ctypes
 import importlib
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from tapwise_lowering.codegen.builder import Module, Routine
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_lowering.codegen.isa import InstructionSet
 from tapwise_lowering.codegen.values import Float, Int, Pointer
 
 _C_TYPES: dict[Any, Any] = {Int: ctypes.c_int64, Float: ctypes.c_float, Pointer: ctypes.c_void_p, None: None}
+_MOST_THREADS = 4
+"""Python cannot write routines quickly enough for more."""
 
 
 class ObjectFile(NamedTuple):
@@ -25,28 +29,52 @@ Library: TypeAlias = Mapping[str, ObjectFile]
 """By name, with all that they need."""
 
 _lock = threading.Lock()
-_known: dict[str, ObjectFile] = {}
+_known: dict[str, ObjectFile | Future[ObjectFile]] = {}
 _addresses: dict[str, int] = {}
-
-
-def _llvm() -> Any:
-    """It takes 50 MiB, which a process that uses only an accelerator is spared."""
-    return importlib.import_module("llvmlite.binding")
+_idle_targets: dict[tuple[InstructionSet, bool], list[Any]] = {}
 
 
 @cache
-def _target(isa: InstructionSet, is_hot: bool) -> Any:
-    llvm = _llvm()
+def _llvm() -> Any:
+    """It takes 50 MiB, which a process that uses only an accelerator is spared."""
+    llvm = importlib.import_module("llvmlite.binding")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = "-prefer-256-bit" if isa.architecture == "x86_64" else ""
-    target = llvm.Target.from_triple(f"{isa.architecture}-unknown-linux-gnu")
-    return target.create_target_machine(isa.cpu, features, int(is_hot), reloc="pic", codemodel="small")
+    return llvm
+
+
+@contextmanager
+def _target(isa: InstructionSet, is_hot: bool) -> Iterator[Any]:
+    """One that no other thread is using."""
+    idle, llvm = _idle_targets.setdefault((isa, is_hot), []), _llvm()
+    try:
+        found = idle.pop()
+    except IndexError:
+        features = "-prefer-256-bit" if isa.architecture == "x86_64" else ""
+        target = llvm.Target.from_triple(f"{isa.architecture}-unknown-linux-gnu")
+        found = target.create_target_machine(isa.cpu, features, int(is_hot), reloc="pic", codemodel="small")
+    yield found
+    idle.append(found)
+
+
+def _emit(target: Any, module: Any) -> bytes:
+    """`target.emit_object`, without the lock that llvmlite holds for its shared context. Ours are our own."""
+    ffi = _llvm().ffi
+    with ffi.OutputString() as error:
+        if not (buffer := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, 1, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def _object_code(text: str, isa: InstructionSet, is_hot: bool) -> bytes:
-    llvm, target = _llvm(), _target(isa, is_hot)
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    llvm = _llvm()
+    with (
+        _target(isa, is_hot) as target,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
         module.triple, module.data_layout = target.triple, str(target.target_data)
         # The generators have vectorised and unrolled already. LLVM's whole pipeline would double the time.
         passes = llvm.create_new_module_pass_manager()
@@ -56,46 +84,52 @@ def _object_code(text: str, isa: InstructionSet, is_hot: bool) -> bytes:
             passes.add_instruction_combine_pass()
             passes.add_loop_rotate_pass()
         passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-        return bytes(target.emit_object(module))
+        return _emit(target, module)
+
+
+@contextmanager
+def compiling(routines: Iterable[Routine]) -> Iterator[None]:
+    """LLVM compiles them on other threads, while Python writes the next and then goes on with the block.
+
+    What this process has begun or loaded before is not made again.
+    """
+
+    def begin(routine: Routine) -> None:
+        if routine.name not in _known:
+            module = Module(routine)
+            for needed in module.needs.values():
+                begin(needed)
+            text, needs = str(module.llvm), tuple(module.needs)
+            _known[routine.name] = compiler.submit(
+                lambda: ObjectFile(_object_code(text, routine.isa, routine.is_hot), needs)
+            )
+
+    with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as compiler:
+        for routine in routines:
+            begin(routine)
+        yield
 
 
 def compile(routines: Iterable[Routine]) -> Library:
-    """For any instruction set. What this process has compiled or loaded before is not made again."""
-    begun: dict[str, tuple[Future[bytes], tuple[str, ...]]] = {}
-
-    def begin(routine: Routine) -> None:
-        if routine.name not in _known and routine.name not in begun:
-            module = Module(routine)
-            code = compiler.submit(_object_code, str(module.llvm), routine.isa, routine.is_hot)
-            begun[routine.name] = code, tuple(module.needs)
-            for needed in module.needs.values():
-                begin(needed)
-
-    routines = list(routines)
-    with ThreadPoolExecutor(1) as compiler:  # LLVM compiles one while Python writes the next
-        for routine in routines:
-            begin(routine)
-    _known.update({name: ObjectFile(code.result(), needs) for name, (code, needs) in begun.items()})
-    return known(routine.name for routine in routines)
+    """For any instruction set."""
+    with compiling(routines := list(routines)):
+        return known(routine.name for routine in routines)
 
 
 def known(names: Iterable[str]) -> Library:
-    """Of routines that this process has compiled or loaded."""
+    """Of routines that this process has begun or loaded."""
     library: dict[str, ObjectFile] = {}
     left = sorted(names)
     while left:
         if (name := left.pop()) not in library:
-            library[name] = _known[name]
+            library[name] = found.result() if isinstance(found := _known[name], Future) else found
             left += library[name].needs
     return library
 
 
 @cache
 def _linker() -> Any:
-    llvm = _llvm()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return _llvm().create_lljit_compiler(use_jit_link=True)
 
 
 def load(library: Library) -> dict[str, int]:

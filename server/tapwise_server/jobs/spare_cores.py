@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tapwise_lowering.microbatches import core_count
+from tapwise_lowering.codegen.cores import core_count
 
 MAX_PROCESSES = 7
 MAX_BYTES = 2 << 30

@@ -77,7 +77,11 @@ def test_channels_stay_last_and_give_pytorchs_numbers(unet, monkeypatch):
     values = bundle.weights | {"x": X, "grad.output": grad}
     for program, expected in ((backward, torch_grads(model, [X], grad)[0]), (forward, in_torch(model, X))):
         lowered = program.lower(sizes, "cuda")
-        on_cpu = local.build(lowered, devices.CPU.handle, lambda traced, **_: boundary.compile(traced, {}))
+        on_cpu = local.build(
+            lowered,
+            devices.CPU.handle,
+            lambda traced, **_: boundary.compile(boundary.to_stablehlo(traced), {}),
+        )
         assert_matches(on_cpu(*(values[spec.name] for spec in program.arguments))[0], expected)
     equations = lowered.main.eqns
     # A ReLU's zeros are one number, whose transposition moves nothing.

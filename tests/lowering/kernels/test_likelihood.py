@@ -38,7 +38,7 @@ def test_stripes_give_pytorchs_values_and_gradients(monkeypatch, sizes, sides, m
     expected.backward(torch.tensor(weights))
     step = traced(logits, ids, weights)
     primitive.register(primitive.library_of(step.jaxpr.jaxpr))
-    found, gradient = boundary.call(boundary.compile(step, {}), logits, ids, weights)
+    found, gradient = boundary.call(boundary.compile(boundary.to_stablehlo(step), {}), logits, ids, weights)
     assert_matches(found, expected.detach().numpy())
     assert_matches(gradient, x.grad.numpy())
 
@@ -47,4 +47,7 @@ def test_the_full_size_logits_are_never_stored():
     logits, ids = jax.ShapeDtypeStruct((1, 128, 128, 150), "float32"), np.zeros((1, 512, 512), np.int32)
     step = traced(logits, ids, ids.astype(np.float32))
     primitive.register(primitive.library_of(step.jaxpr.jaxpr))
-    assert boundary.compile(step, {}).memory_analysis().temp_size_in_bytes < ids.size * 150 * 4 / 2
+    assert (
+        boundary.compile(boundary.to_stablehlo(step), {}).memory_analysis().temp_size_in_bytes
+        < ids.size * 150 * 4 / 2
+    )

@@ -31,8 +31,8 @@ from tapwise_export.media.resampling.host import resampler_for
 from tapwise_export.media.spec import ProcessingSpec
 from tapwise_export.runtime.loaded_model import LoadedModel
 from tapwise_export.verify import rows
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_lowering.errors import InputError
-from tapwise_lowering.microbatches import core_count
 from tapwise_server.datasets import sources
 from tapwise_server.errors import ForbiddenError, StoreError
 from tapwise_server.jobs import routing, spare_cores
