@@ -169,4 +169,6 @@ def _optimize(rewriter: Rewriter, closed: ClosedJaxpr, weights: int, *arrays: Ar
         closed = with_highest_accuracy(closed)
     if rewriter.isa is None:
         return rewriter.run(closed, arrays)
-    return fuse(partial(rewriter.run, closed), arrays, weights, rewriter.isa)
+    return fuse(
+        partial(rewriter.run, closed), arrays, weights, rewriter.isa, one_run=rewriter.options.one_run
+    )

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from tapwise_export.allocator import give_back
 from tapwise_export.compiler.program import Program
 from tapwise_export.compiler.runnable import Bound, Executable
 from tapwise_export.hardware.devices import CPU, Device
 from tapwise_lowering import boundary
 from tapwise_lowering.codegen import machine, primitive
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_lowering.lower import Lowered
 from tapwise_lowering.options import Pick
 from tapwise_lowering.passes.equations import with_scopes
@@ -32,6 +34,7 @@ ONE_RUN_OPTIONS: XlaOptions = {
     # The same HLO passes, but LLVM's are skipped: they take several times as long as one run saves.
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": core_count(),  # each further part only adds its own setup
 }
 AUTOTUNED_OPTIONS: XlaOptions = {"xla_gpu_autotune_level": 4}
 """XLA's default, stated so that no XLA_FLAGS can turn it off."""
@@ -135,7 +138,9 @@ def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
     """For a check, on the CPU: just as it is written, and quick to compile."""
     with boundary.on_cpu():
         results = jax.jit(function, compiler_options=cpu_options(one_run=True))(*arguments)
-        return jax.tree.map(np.asarray, results)
+        results = jax.tree.map(np.asarray, results)
+    give_back()  # what XLA's threads have freed is of no use to PyTorch's
+    return results
 
 
 @cache

@@ -279,12 +279,14 @@ class Handler(Routine):
     at_load: bool = False
     """Whether it works on weights alone."""
     has_workspace: bool = False
+    one_run: bool = False
+    """As for a check. The register tiles that it calls are optimised even so."""
     parameters = (Pointer,)
     result = Pointer
 
     @property
     def is_hot(self) -> bool:
-        return not self.at_load
+        return not (self.at_load or self.one_run)
 
     def write(self, b: Builder) -> Pointer:
         kernel = b.helper(self.kernel.parameters, self.kernel.write)

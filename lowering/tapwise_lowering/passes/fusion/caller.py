@@ -20,6 +20,7 @@ class Caller:
     isa: InstructionSet
     store: Callable[[Node], None]
     """Has a node's array computed, by whatever means."""
+    one_run: bool
     _turn: Any = primitive.FIRST_TURN
 
     def call(
@@ -36,7 +37,7 @@ class Caller:
             if made.static:  # it waits for no other, or it could not be done at load
                 handler = Handler(self.isa, kernel, at_load=True)
                 return primitive.call(handler, arrays, primitive.FIRST_TURN, shapes, {})[0]
-            handler = Handler(self.isa, kernel)
+            handler = Handler(self.isa, kernel, one_run=self.one_run)
             results, self._turn = primitive.call(handler, arrays, self._turn, shapes, overwrites or {})
         return results
 

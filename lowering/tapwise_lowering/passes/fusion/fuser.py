@@ -35,6 +35,7 @@ def fuse(
     weights: int,
     isa: InstructionSet,
     replaced: Sequence[Array] = (),
+    one_run: bool = False,
 ) -> list[Array]:
     """Inside a trace: the function's results. The first of the arrays are `weights`, prepared at load.
 
@@ -46,12 +47,12 @@ def fuse(
     given = {id(node.array): node for node in made.constants}
     pairs = zip(results, replaced, strict=False)
     successors = {y.operands[0] if y.op == RESHAPE else y: given[id(x)] for y, x in pairs if id(x) in given}
-    return _Fuser(isa, successors).run(results, made.effects)
+    return _Fuser(isa, successors, one_run).run(results, made.effects)
 
 
 class _Fuser:
-    def __init__(self, isa: InstructionSet, replaced: Mapping[Node, Node]) -> None:
-        self._caller, self._replaced = Caller(isa, self._store), replaced
+    def __init__(self, isa: InstructionSet, replaced: Mapping[Node, Node], one_run: bool) -> None:
+        self._caller, self._replaced = Caller(isa, self._store, one_run), replaced
 
     def run(self, results: Sequence[Node], effects: Sequence[Node]) -> list[Array]:
         end = Node(OPAQUE, (), None, [*results, *effects])
