@@ -50,8 +50,8 @@ class TorchSource(Differentiable):
         """Whether its outputs are padded, after non-maximum suppression. Capture finds out."""
         self._writes = False
         """Whether a call in eval mode writes to the model."""
-        self._writes_in_training = True
-        """Until a call has shown that it does not."""
+        self._in_place = {False: False, True: True}
+        """By `training`: whether a call writes into the model's arrays, as far as is known."""
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             self._warm_up()
 
@@ -61,7 +61,8 @@ class TorchSource(Differentiable):
     @cached_property
     def _inference(self) -> tuple[ExportedProgram, Capture]:
         with self._mode(training=False):  # a sample that does not fit gets PyTorch's own plain message
-            self._writes, changes_weights, remarks = Calls(self._flat).examine(self.sample)
+            effects = Calls(self._flat).examine(self.sample)
+        self._writes, self._in_place[False], changes_weights, remarks = effects
         if changes_weights:  # once and for all, as by a mask: the bundle holds what a call leaves
             self._warm_up()
         try:
@@ -109,7 +110,7 @@ class TorchSource(Differentiable):
             # The sample's own values, since the model may refuse others.
             shapes = {spec.name: shape_at(spec, capture.traced) for spec in capture.graph.inputs}
             inputs = {name: np.resize(self.sample[name], shape) for name, shape in shapes.items()}
-            self._writes_in_training = Calls(self._flat, training=True).examine(inputs).writes
+            self._in_place[True] = Calls(self._flat, training=True).examine(inputs).in_place
         return program, capture
 
     def _capture_training(self) -> tuple[ExportedProgram, Capture]:
@@ -164,6 +165,16 @@ class TorchSource(Differentiable):
         with self._calling(training=False):
             return reference.gradients(self._flat, inputs, grads, wrt)
 
+    @contextmanager
+    def sharing_cores(self) -> Iterator[None]:
+        """PyTorch's threads spin while they wait for one that XLA has taken the core from."""
+        usual = torch.get_num_threads()
+        torch.set_num_threads(max(1, usual // 2))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
     def locate(self, inputs: Arrays, tolerance: float | None, platform: str | None, training: bool) -> str:
         capture = self.capture_training() if training else self.capture()
         return divergence.in_graph(capture, inputs, self.steps(inputs, training), tolerance, platform)
@@ -200,8 +211,8 @@ class TorchSource(Differentiable):
         return wide
 
     def _calling(self, training: bool) -> AbstractContextManager[None]:
-        """Captured weights share the model's memory, so no check may be running while it writes to itself."""
-        if self._writes_in_training if training else self._writes:
+        """Captured weights share the model's memory, so no check may be running while it writes there."""
+        if self._in_place[training]:
             overlap.settle()
         return self._mode(training)
 

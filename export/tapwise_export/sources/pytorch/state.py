@@ -42,6 +42,8 @@ class Effects(NamedTuple):
 
     writes: bool
     """Whether it writes to the model."""
+    in_place: bool
+    """Whether it writes into an array of the model's, and not only sets attributes."""
     changes_weights: bool
     remarks: list[str]
 
@@ -81,7 +83,8 @@ class Calls:
                 "no result was found to depend on that"
             )
         in_weights = any(isinstance(change.value, torch.nn.Parameter) for change in written)
-        return Effects(bool(written), in_weights, remarks)
+        in_place = any(isinstance(change.place.holder, torch.Tensor | np.ndarray) for change in written)
+        return Effects(bool(written), in_place, in_weights, remarks)
 
     def check_after(self, earlier: Arrays, inputs: Arrays) -> None:
         """The results for `inputs` must be the same, whether or not a call with `earlier` came first."""
