@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
-_NEW_OBJECTS = 50_000
+_NEW_OBJECTS, _COLLECTIONS = 50_000, 100
+"""Before a collection of the youngest, and of the middle generation before a full one."""
 _SWITCH_SECONDS = 1e-4
 
 _lock = threading.Lock()
@@ -52,8 +53,8 @@ def collecting_rarely() -> Iterator[None]:
     with _lock:
         if not _blocks or sys.getswitchinterval() > _SWITCH_SECONDS:
             _usual = gc.get_threshold(), sys.getswitchinterval()
-            new_objects, *older = gc.get_threshold()
-            gc.set_threshold(new_objects and max(new_objects, _NEW_OBJECTS), *older)  # 0 means never
+            young, middle, old = gc.get_threshold()  # a `young` of 0 means never
+            gc.set_threshold(young and max(young, _NEW_OBJECTS), middle, max(old, _COLLECTIONS))
             sys.setswitchinterval(_SWITCH_SECONDS)
         _blocks += 1
     try:

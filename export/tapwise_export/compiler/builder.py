@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
+from tapwise_export.allocator import collecting_rarely
 from tapwise_export.compiler import checks, executable, keys
 from tapwise_export.compiler.cache import ExecutableCache
 from tapwise_export.compiler.program import Gradients, Program
@@ -109,6 +110,7 @@ class Builder:
             return f"the stored one failed: {error}"
         return replace(found, cached=True, recompiled_because=None)
 
+    @collecting_rarely()
     def _compile(self, program: Program, sizes: Mapping[str, int], because: str | None) -> Report:
         ahead = checks.ReadAhead(self.bundle, program, sizes) if self.device.attached else None
         # The second try has no fast math, which may be what these weights or this shape cannot bear.

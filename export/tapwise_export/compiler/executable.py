@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from tapwise_export.allocator import collecting_rarely
 from tapwise_export.compiler import keys, local, serialization
 from tapwise_export.compiler.footprint import beside_weights, check_limit, largest_value, nbytes, weight_bytes
 from tapwise_export.compiler.program import Program
@@ -30,6 +29,7 @@ from tapwise_export.errors import (
 from tapwise_export.hardware.devices import Device
 from tapwise_export.hardware.targets import Target
 from tapwise_lowering import boundary, microbatches
+from tapwise_lowering.codegen import machine
 from tapwise_lowering.ir.dtypes import dtype_named
 from tapwise_lowering.ir.signature import shape_at
 from tapwise_lowering.passes.equations import multiply_adds
@@ -55,7 +55,7 @@ def check_dtypes(program: Program, target: Target) -> None:
         )
 
 
-@collecting_rarely()
+@machine.compiling()
 def compile_program(
     program: Program, sizes: Mapping[str, int], device: Device, tune: bool = False, plain: bool = False
 ) -> tuple[bytes, Report]:

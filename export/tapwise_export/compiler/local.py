@@ -87,21 +87,17 @@ class LocalCompiler:
         return need.bind([self.compile(need.program, need.sizes)]), 0
 
     def compile(self, program: Program, sizes: Mapping[str, int]) -> Executable:
-        with jax.default_device(CPU.handle):
+        with jax.default_device(CPU.handle), machine.compiling():
             lowered = program.lower(sizes, "cpu", one_run=self._one_run, pick=self._pick)
             return build(lowered, CPU.handle, partial(compile_for, "cpu", one_run=self._one_run))
 
 
 def build(lowered: Lowered, handle: Any, compile_traced: Callable[..., Any]) -> Executable:
     """`compile_traced` takes what `compile_for` takes after the platform."""
-    parts = (lowered.prepare, lowered.main)
-    with machine.compiling(each for part in parts for each in primitive.handlers(part.jaxpr)):
-        prepare = None
-        if lowered.prepared:
-            prepare = compile_traced(trace_on(handle, lowered.prepare), one_run=True)
-        main = compile_traced(trace_on(handle, lowered.main))
+    # First, while LLVM is still at the kernels of the other.
+    prepare = compile_traced(trace_on(handle, lowered.prepare), one_run=True) if lowered.prepared else None
     return Executable(
-        main,
+        compile_traced(trace_on(handle, lowered.main)),
         prepare,
         lowered.prepared,
         lowered.weights,

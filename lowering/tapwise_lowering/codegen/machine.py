@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,6 +32,7 @@ Library: TypeAlias = Mapping[str, ObjectFile]
 _lock = threading.Lock()
 _known: dict[str, ObjectFile | Future[ObjectFile]] = {}
 _addresses: dict[str, int] = {}
+_threads = ContextVar[ThreadPoolExecutor | None]("threads", default=None)
 _idle_targets: dict[tuple[InstructionSet, bool], list[Any]] = {}
 
 
@@ -88,31 +90,37 @@ def _object_code(text: str, isa: InstructionSet, is_hot: bool) -> bytes:
 
 
 @contextmanager
-def compiling(routines: Iterable[Routine]) -> Iterator[None]:
-    """LLVM compiles them on other threads, while Python writes the next and then goes on with the block.
-
-    What this process has begun or loaded before is not made again.
-    """
-
-    def begin(routine: Routine) -> None:
-        if routine.name not in _known:
-            module = Module(routine)
-            for needed in module.needs.values():
-                begin(needed)
-            text, needs = str(module.llvm), tuple(module.needs)
-            _known[routine.name] = compiler.submit(
-                lambda: ObjectFile(_object_code(text, routine.isa, routine.is_hot), needs)
-            )
-
-    with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as compiler:
-        for routine in routines:
-            begin(routine)
+def compiling() -> Iterator[None]:
+    """In the block, LLVM compiles each routine that is begun on other threads, while Python goes on."""
+    if _threads.get():
         yield
+        return
+    with ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as threads:
+        outside = _threads.set(threads)
+        try:
+            yield
+        finally:
+            _threads.reset(outside)
+
+
+def begin(routine: Routine) -> None:
+    """Only while `compiling`, since a trace may never be compiled. No routine is made twice in a process."""
+    if (threads := _threads.get()) and routine.name not in _known:
+        module = Module(routine)
+        for needed in module.needs.values():
+            begin(needed)
+        text, needs = str(module.llvm), tuple(module.needs)
+        _known[routine.name] = threads.submit(
+            lambda: ObjectFile(_object_code(text, routine.isa, routine.is_hot), needs)
+        )
 
 
 def compile(routines: Iterable[Routine]) -> Library:
     """For any instruction set."""
-    with compiling(routines := list(routines)):
+    routines = list(routines)
+    with compiling():
+        for routine in routines:
+            begin(routine)
         return known(routine.name for routine in routines)
 
 

@@ -37,6 +37,7 @@ def call(
     It also takes the last kernel's `turn`, and gives its own. XLA would otherwise run kernels side by side,
     and with more threads than cores, each would wait for a thread that the system has put to sleep.
     """
+    machine.begin(handler)
     *results, own_turn = kernel_p.bind(
         *inputs, turn, handler=handler, shapes=(*map(tuple, shapes), ()), overwrites=(*overwrites.items(),)
     )
@@ -56,12 +57,11 @@ def _lower(
 
     Its helpers then wait `linger` nanoseconds for the next kernel.
     """
-    if handler.has_workspace:
+    if places:
         numbers = np.append([len(places), linger], places).astype(np.int64)
         table = numbers.view(np.int32)  # JAX may be in 32-bit mode
-        operands = (*operands[:-1], mlir.ir_constant(table), operands[-1])
-        *avals, turn = context.avals_in
-        context = context.replace(avals_in=[*avals, ShapedArray(table.shape, table.dtype), turn])
+        operands = (*operands, mlir.ir_constant(table))
+        context = context.replace(avals_in=[*context.avals_in, ShapedArray(table.shape, table.dtype)])
     return jax.ffi.ffi_lowering(handler.name, operand_output_aliases=dict(overwrites))(context, *operands)
 
 

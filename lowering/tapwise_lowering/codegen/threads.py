@@ -160,7 +160,6 @@ def _share_out(
 class Run(Routine):
     """Takes XLA's call frame, a kernel, and its number of tasks."""
 
-    has_workspace: bool
     parameters = (Pointer, Pointer, Int)
     result = Pointer
 
@@ -242,33 +241,33 @@ class Run(Routine):
     def _buffers(self, b: Builder, frame: Pointer) -> tuple[Pointer, Int]:
         """The kernel's inputs and outputs, and how long its helpers linger.
 
-        The last argument and the last result only order the calls. With a workspace, the two arguments before
-        the last are addresses, and a table: the buffers' count, the linger, and each buffer's place.
+        One float after the inputs, and the last result, only order the calls. With a workspace, two arguments
+        of integers follow: addresses, and a table of the buffers' count, the linger, and each buffer's place.
         """
 
-        def data(name: str, number: Int) -> Pointer:
+        def part(name: str, number: Int, which: str = "data") -> Pointer:
             listed = field(frame, ffi.CallFrame, f"{name}.{name}").pointer().of(POINTER)
-            return field((listed + number).pointer(), ffi.Buffer, "data").pointer()
+            return field((listed + number).pointer(), ffi.Buffer, which)
 
-        inputs, outputs = (
-            field(frame, ffi.CallFrame, f"{name}.size").ints() - 1 for name in ("args", "rets")
-        )
-        inputs -= 2 * self.has_workspace
+        last, outputs = (field(frame, ffi.CallFrame, f"{name}.size").ints() - 1 for name in ("args", "rets"))
+        has_workspace = part("args", last, "dtype").ints().equals(ffi.S32)
+        inputs = has_workspace.select(last - 2, last)
         given = b.on_stack(POINTER, inputs + outputs)
         for name, count, first in (("args", inputs, b.index(0)), ("rets", outputs, inputs)):
             with b.loop(0, count) as n:
-                (given + first + n).store(data(name, n))
-        if not self.has_workspace:
-            return given, b.index(LINGER)
-        bases, table = data("args", inputs).of(POINTER), data("args", inputs + 1).of(I64)
-        addresses, next_given = b.on_stack(POINTER, table.ints()), b.variable(given)
-        with b.loop(0, table.ints()) as n:
-            base, offset = ((table + (2 * n + side)).ints() for side in (2, 3))
-            (addresses + n).store((bases + base.most(0)).pointer() + offset)
-            with b.when(base.equals(FROM_XLA)):
-                (addresses + n).store(next_given.value.pointer())
-                next_given.value += 1
-        return addresses, (table + 1).ints()
+                (given + first + n).store(part(name, n).pointer())
+        buffers, linger = b.variable(given), b.variable(b.index(LINGER))
+        with b.when(has_workspace):
+            bases, table = part("args", last - 1).pointer().of(POINTER), part("args", last).pointer().of(I64)
+            addresses, next_given = b.on_stack(POINTER, table.ints()), b.variable(given)
+            with b.loop(0, table.ints()) as n:
+                base, offset = ((table + (2 * n + side)).ints() for side in (2, 3))
+                (addresses + n).store((bases + base.most(0)).pointer() + offset)
+                with b.when(base.equals(FROM_XLA)):
+                    (addresses + n).store(next_given.value.pointer())
+                    next_given.value += 1
+            buffers.value, linger.value = addresses, (table + 1).ints()
+        return buffers.value, linger.value
 
 
 @dataclass(frozen=True)
@@ -278,7 +277,6 @@ class Handler(Routine):
     kernel: Kernel
     at_load: bool = False
     """Whether it works on weights alone."""
-    has_workspace: bool = False
     one_run: bool = False
     """As for a check. The register tiles that it calls are optimised even so."""
     parameters = (Pointer,)
@@ -290,6 +288,5 @@ class Handler(Routine):
 
     def write(self, b: Builder) -> Pointer:
         kernel = b.helper(self.kernel.parameters, self.kernel.write)
-        run = Run(self.isa, self.has_workspace)
-        error: Pointer = b.call(run, *b.arguments, kernel, self.kernel.tasks)
+        error: Pointer = b.call(Run(self.isa), *b.arguments, kernel, self.kernel.tasks)
         return error

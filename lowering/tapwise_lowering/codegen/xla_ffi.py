@@ -13,6 +13,8 @@ from tapwise_lowering.codegen.values import I8, I32, I64, Pointer
 
 VERSION = (0, 3)
 RESOURCE_EXHAUSTED = 8
+S32 = 4
+"""The `dtype` of a buffer of 32-bit integers."""
 
 
 def _struct(name: str, **fields: Any) -> Any:

@@ -9,7 +9,7 @@ of a model's hundreds of weights, and would copy an input that is not aligned to
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,12 +141,11 @@ def _placed(equation: Any, lives: Mapping[Any, Life], addresses: Var, linger: in
     *operands, turn = equation.invars
     results = [var for var in equation.outvars if where(var)[0] == FROM_XLA]
     changed = {
-        "handler": replace(equation.params["handler"], has_workspace=True),
         "shapes": tuple(var.aval.shape for var in results),
         "linger": linger,
         "places": tuple(map(where, [*operands, *equation.outvars[:-1]])),
     }
     kept = [atom for atom in operands if where(atom)[0] == FROM_XLA]
     return equation.replace(
-        invars=[*kept, addresses, turn], outvars=results, params=equation.params | changed
+        invars=[*kept, turn, addresses], outvars=results, params=equation.params | changed
     )

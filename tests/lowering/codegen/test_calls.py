@@ -41,6 +41,7 @@ def test_the_structs_are_those_of_jaxlibs_header(tmp_path):
         "XLA_FFI_API_MAJOR": xla_ffi.VERSION[0],
         "XLA_FFI_API_MINOR": xla_ffi.VERSION[1],
         "XLA_FFI_Extension_Metadata": xla_ffi.METADATA,
+        "XLA_FFI_DataType_S32": xla_ffi.S32,
         "XLA_FFI_Error_Code_RESOURCE_EXHAUSTED": xla_ffi.RESOURCE_EXHAUSTED,
     }
     for struct in structs:

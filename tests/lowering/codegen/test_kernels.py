@@ -247,7 +247,7 @@ def test_a_handler_compiles_for_every_instruction_set(chosen):
         for each in traced(noise(9, 20), noise(20, 70)).eqns
         if "handler" in each.params
     ]
-    library = machine.compile([*handlers, replace(handlers[0], has_workspace=True)])
+    library = machine.compile([*handlers, replace(handlers[0], one_run=True)])
     elf_machine = {"x86_64": 62, "aarch64": 183}[chosen.architecture]
-    assert {threads.Run(chosen, has_workspace).name for has_workspace in (False, True)} <= library.keys()
+    assert threads.Run(chosen).name in library
     assert {code.data[18] for code in library.values()} == {elf_machine}

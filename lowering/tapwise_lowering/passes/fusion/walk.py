@@ -4,7 +4,7 @@ A node that the kernel should not compute itself is noted as missing. The caller
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
@@ -71,6 +71,8 @@ class Walk:
     through_views: set[Node] = field(default_factory=set)
     """Its other nodes."""
     _masks: dict[tuple[Node, int], Node] = field(default_factory=dict)
+    _row_width: Callable[[Node], int | None] = field(default_factory=lambda: cache(Node.row_width))
+    """Each part of a row asks again."""
 
     def source(self, results: Sequence[Node], totals: Sequence[Node] = ()) -> Source:
         """Raises `NotIndexableError` if no stored node could help."""
@@ -138,7 +140,7 @@ class Walk:
             return True
         if chain and node.reads > MAX_READS:
             return False
-        if node.row_width():
+        if self._row_width(node):
             return self.reduces and not chain
         # Stored by its product's own kernel, with all of this as the epilogue.
         product = None if node.is_bool else node.product()
