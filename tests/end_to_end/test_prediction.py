@@ -6,13 +6,19 @@ import zipfile
 
 import numpy as np
 import pytest
+import sqlalchemy as sa
 
 import tapwise
 from tapwise.http.remote_model import RemoteModel
-from tapwise_export.media import provenance
+from tapwise_export.hardware.targets import Target
+from tapwise_export.media import cases, provenance
 from tapwise_lowering.codegen.cores import core_count
+from tapwise_server.jobs import routing, spare_cores
+from tapwise_server.jobs.kinds import predicting
+from tapwise_server.jobs.services import Services
 from tapwise_server.process import Server
 from tapwise_server.settings import Settings
+from tapwise_server.store.outputs import Outputs
 from tests.support.cluster import Api, Cluster, command, job_process
 from tests.support.pictures import opened, photo, saved
 from tests.support.references import Call, noise
@@ -143,3 +149,24 @@ def test_thumbnails_take_a_workers_spare_cores(invert, tmp_path):
         assert {helper["worker"] for helper in helpers} == {job.data["worker"]}
         job.download(tmp_path / "out")
     check(files_in(tmp_path / "out"), expected, "invert@1")
+
+
+@pytest.mark.acceptance
+def test_a_helper_takes_shards_only_if_its_worker_has_the_memory(invert, tmp_path):
+    names = sorted(write_photos(tmp_path / "in", 4))
+    settings = Settings(data_dir=tmp_path / "data", port=0)
+    with (
+        Server(settings, [invert.path]).in_background() as url,
+        tapwise.Client(url) as client,
+        Api(url) as api,
+    ):
+        services, dataset = Services(settings), client.upload_dataset(tmp_path / "in")
+        spec = predicting.prepare({"model": "invert", "dataset": dataset}, services)
+        unserved = routing.for_prediction(Target("tpu:v5e"))
+        job = services.job_queue.submit(spec._replace(queue=unserved))
+        found, _ = cases.group(names, invert.processing_spec.takes, lambda name: b"")
+        Outputs(services.store, job.id).plan([found[:2], found[2:]], sa.select(1))
+        for resident, shards in ((spare_cores.MAX_BYTES + 1, 0), (1 << 20, 2)):
+            request = spec.request | {"helps": job.id, "resident": resident}
+            helper = services.job_queue.submit(spec._replace(request=request, queue=routing.SPARE_CORES))
+            assert api.finished(helper.id)["result"] == {"helped": job.id, "shards": shards}
