@@ -98,7 +98,7 @@ class Server:
 def tune_process() -> None:
     """For a process that does nothing but serve."""
     gc.freeze()  # a full collection of all that was imported would stall every request for 100 ms
-    gc.set_threshold(_NEW_OBJECTS)
+    gc.set_threshold(_NEW_OBJECTS, 10, 10)  # the older generations as is usual, not as during the imports
     sys.setswitchinterval(0.001)  # a finished run waits this long for the event loop to let go
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the usual 1,024 would limit its connections

@@ -36,13 +36,9 @@ _threads = ContextVar[ThreadPoolExecutor | None]("threads", default=None)
 _idle_targets: dict[tuple[InstructionSet, bool], list[Any]] = {}
 
 
-@cache
 def _llvm() -> Any:
     """It takes 50 MiB, which a process that uses only an accelerator is spared."""
-    llvm = importlib.import_module("llvmlite.binding")
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm
+    return importlib.import_module("llvmlite.binding")
 
 
 @contextmanager
@@ -52,6 +48,8 @@ def _target(isa: InstructionSet, is_hot: bool) -> Iterator[Any]:
     try:
         found = idle.pop()
     except IndexError:
+        llvm.initialize_all_targets()  # 9 MiB more than a process needs that only loads code
+        llvm.initialize_all_asmprinters()
         features = "-prefer-256-bit" if isa.architecture == "x86_64" else ""
         target = llvm.Target.from_triple(f"{isa.architecture}-unknown-linux-gnu")
         found = target.create_target_machine(isa.cpu, features, int(is_hot), reloc="pic", codemodel="small")
@@ -137,7 +135,10 @@ def known(names: Iterable[str]) -> Library:
 
 @cache
 def _linker() -> Any:
-    return _llvm().create_lljit_compiler(use_jit_link=True)
+    llvm = _llvm()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def load(library: Library) -> dict[str, int]:
