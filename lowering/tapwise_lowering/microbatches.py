@@ -24,16 +24,25 @@ T = TypeVar("T")
 
 MIN_WORK = 250e6
 """Multiply-adds, below which a thread of its own costs a microbatch more than it saves."""
-USES_OF_A_WEIGHT = 400
-"""Multiply-adds in one microbatch for each weight, which every microbatch reads from memory again."""
+USES_OF_A_WEIGHT, USES_IN_TRAINING = 150, 400
+"""Multiply-adds in one microbatch for each weight, which every microbatch reads from memory again.
+In training, each also adds to the weight's gradient.
+"""
 
 
-def count(graph: Graph, sizes: Mapping[str, int], forward: ClosedJaxpr, weights: Mapping[str, Any]) -> int:
+def count(
+    graph: Graph,
+    sizes: Mapping[str, int],
+    forward: ClosedJaxpr,
+    weights: Mapping[str, Any],
+    training: bool = False,
+) -> int:
     """From the work of the whole batch's forward pass. Never by the number of cores."""
     if not graph.separate_rows:
         return 1
     batch, work = sizes[_axis(graph)], multiply_adds(forward.jaxpr)
-    reading = USES_OF_A_WEIGHT * sum(math.prod(weight.shape) for weight in weights.values())
+    uses = USES_IN_TRAINING if training else USES_OF_A_WEIGHT
+    reading = uses * sum(math.prod(weight.shape) for weight in weights.values())
     divisors = [n for n in range(batch, 1, -1) if batch % n == 0 and work >= MIN_WORK * n]
     fitting = [n for n in divisors if not guards.broken(graph.guards, sizes_of_one(graph, sizes, n))]
     return next((n for n in fitting if work >= reading * n), fitting[-1]) if fitting else 1

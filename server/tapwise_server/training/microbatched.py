@@ -25,7 +25,7 @@ def count(step: Step, state: Any, fixed: Tensors, batch: Tensors) -> int:
     parameters = {name: like.update(dtype=step.learned[name]) for name, like in state.parameters.items()}
     sizes, signature = sizes_of(graph, batch), lower.Signature(parameters | fixed)
     forward = lower.trace(graph, sizes, replace(step.options, precision=FULL), signature)
-    return microbatches.count(graph, sizes, forward.jaxpr, signature.weights)
+    return microbatches.count(graph, sizes, forward.jaxpr, signature.weights, training=True)
 
 
 def _add(options: Options, total: Found, more: Found) -> Found:

@@ -184,7 +184,7 @@ class Remembering(Apart):
 @pytest.mark.parametrize(("kind", "count"), [(Apart, 3), (Shifting, 1), (Remembering, 1)])
 def test_a_batch_in_microbatches_learns_what_the_whole_batch_does(tmp_path, export, monkeypatch, kind, count):
     monkeypatch.setattr(microbatches, "MIN_WORK", 1000)  # two rows
-    monkeypatch.setattr(microbatches, "USES_OF_A_WEIGHT", 1)
+    monkeypatch.setattr(microbatches, "USES_IN_TRAINING", 1)
     model = kind(nn.Conv2d(2, 2, 3, padding=1), nn.GroupNorm(1, 2), nn.Conv2d(2, 3, 1)).eval()
     y = np.random.default_rng(0).integers(3, size=(11, 4, 4))
     y[:2], y[2, 1:] = -100, -100  # so the microbatches weigh differently, and the first not at all
