@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tapwise_export.allocator import collecting_rarely
 from tapwise_export.compiler import executable, keys, serialization
 from tapwise_export.compiler.cache import ExecutableCache
 from tapwise_export.compiler.report import Verdict
@@ -49,7 +48,6 @@ class StepCompiler:
         self.device.check_budget(peak, _WHAT, _REMEDY)
         return compiled
 
-    @collecting_rarely()
     def _compile(self, traced: Any) -> Any:
         self.compiled += 1
         return executable.compile_traced(self.device, _WHAT, _REMEDY, traced)
