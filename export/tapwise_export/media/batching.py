@@ -1,6 +1,5 @@
 """Many files through three stages that overlap: read, compute in batches, and write."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
@@ -9,11 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
+from tapwise_lowering.codegen.cores import core_count
+
 T = TypeVar("T")
 MAX_ROWS = 32
 FEWEST_FILES = 8
 """Fewer are not batched, since a new batch size costs a compile."""
-_THREADS = min(16, max(2, os.cpu_count() or 1))
+_THREADS = min(16, max(2, core_count()))
 _AHEAD_BYTES = 1 << 30
 _LIGHT_BYTES, _QUICK_SECONDS = 2 << 20, 2e-3
 """Such an item's work is mostly Python's, so threads would only take the lock from each other."""

@@ -1,15 +1,16 @@
 """Work on a few threads, ahead of whoever takes its results in order."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+from tapwise_lowering.codegen.cores import core_count
+
 T = TypeVar("T")
 U = TypeVar("U")
-THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(8, core_count())
 
 
 def prefetched(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

@@ -1,7 +1,6 @@
 """Files through a served model. Threads only compute: a file waits for its model on the event loop."""
 
 import asyncio
-import os
 import threading
 import time
 from collections import defaultdict
@@ -25,6 +24,7 @@ from tapwise_export.media.prediction import Prediction
 from tapwise_export.media.preprocess import Preprocessed, Source, preprocess
 from tapwise_export.media.resampling.host import resampler_for
 from tapwise_export.media.spec import ProcessingSpec
+from tapwise_lowering.codegen.cores import core_count
 from tapwise_server.errors import UnavailableError
 from tapwise_server.serving.memory_budget import MemoryBudget
 from tapwise_server.serving.scheduler import RequestContext, Scheduler
@@ -32,7 +32,7 @@ from tapwise_server.serving.served_model import ServedModel
 from tapwise_server.settings import Settings
 
 T = TypeVar("T")
-_CORES = os.cpu_count() or 1
+_CORES = core_count()
 THREADS = min(32, _CORES + 2)
 """A few more than the cores, so that huge files do not hold up all the small ones."""
 MAX_IN_MEMORY, MAX_IN_MEMORY_A_MODEL = 256, 16
