@@ -1,7 +1,8 @@
 """A picture's values as the model's, and back: the window, the range, the z-score, the mean and std."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,52 +27,86 @@ class Levels:
 def normalised(values: NDArray[Any], white: float, options: Input) -> tuple[Planes, Levels]:
     """As MONAI's `ScaleIntensityRange`, or its percentiles, with clipping; then its `NormalizeIntensity`."""
     values = values[..., ::-1] if options.color == "bgr" else values
-    x = np.moveaxis(values, -1, 0).astype(np.float32, order="C")
+    x = values.transpose(-1, *range(values.ndim - 1)).astype(np.float32, order="C")
     windows = options.windows or ((0.0, white),)
-    ends = [_ends(plane, windows[number % len(windows)]) for number, plane in enumerate(x)]
-    (darkest, brightest), (low, high) = (
-        (_by_channel(end, x) for end in zip(*ends, strict=True)),
-        options.range or (0, 1),
-    )
+    if any(isinstance(end, str) for window in windows for end in window):
+        windows = tuple(_ends(plane, windows[number % len(windows)]) for number, plane in enumerate(x))
+    levels, steps = _scaling(windows, white, options.range, options.mean, options.std, len(x), x.ndim)
     if options.window:
-        x.clip(darkest.astype(np.float32), brightest.astype(np.float32), out=x)
-    mean, std = _by_channel(options.mean, x), _by_channel(options.std, x)
-    gain = (high - low) / np.where(brightest > darkest, brightest - darkest, 1)  # percentiles may coincide
+        x.clip(steps.darkest, steps.brightest, out=x)
     if not options.normalize:
-        _scale(x, gain / std, (low - darkest * gain - mean) / std)
-        return x, Levels(white, darkest, brightest, np.zeros(1), np.ones(1))
-    x -= darkest.astype(np.float32)  # apart, so that the darkest value becomes exactly `low`
-    _scale(x, gain, np.array(low))
+        _scale(x, *steps.at_once)
+        return x, levels
+    x -= steps.darkest  # apart, so that the darkest value becomes exactly the range's lowest
+    _scale(x, *steps.to_range)
     centre, spread = np.transpose([_standardise(plane, bool(options.nonzero)) for plane in x])
-    _scale(x, 1 / std, -mean / std)
-    return x, Levels(white, darkest, brightest, centre, spread)
+    _scale(x, *steps.by_mean_and_std)
+    return x, replace(levels, centre=centre, spread=spread)
+
+
+class _Steps(NamedTuple):
+    """In float32. A pair is a gain and a shift."""
+
+    darkest: Planes
+    brightest: Planes
+    to_range: tuple[Planes, Planes]
+    by_mean_and_std: tuple[Planes, Planes]
+    at_once: tuple[Planes, Planes]
+
+
+@lru_cache(maxsize=16)
+def _scaling(
+    windows: tuple[tuple[float, float], ...],
+    white: float,
+    wanted: tuple[float, ...] | None,
+    means: tuple[float, ...],
+    stds: tuple[float, ...],
+    channels: int,
+    ndim: int,
+) -> tuple[Levels, _Steps]:
+    """Remembered, since for a small photo this takes longer than its pixels do."""
+    ends = zip(*(windows[number % len(windows)] for number in range(channels)), strict=True)
+    darkest, brightest, mean, std = (_by_channel(each, ndim) for each in (*ends, means, stds))
+    low, high = wanted or (0, 1)
+    gain = (high - low) / np.where(brightest > darkest, brightest - darkest, 1)  # percentiles may coincide
+    return Levels(white, darkest, brightest, np.zeros(1), np.ones(1)), _Steps(
+        *_narrowed(darkest, brightest),
+        _narrowed(gain, low),
+        _narrowed(1 / std, -mean / std),
+        _narrowed(gain / std, (low - darkest * gain - mean) / std),
+    )
 
 
 def restored(y: Planes, levels: Levels, output: Output) -> Planes:
     """A resulting image in the units of its input."""
     measured = (levels.darkest, levels.brightest, levels.centre, levels.spread)
     darkest, brightest, centre, spread = (
-        _by_channel(each if each.size == len(y) else each.flat[:1], y) for each in measured
+        _by_channel(each if each.size == len(y) else each.flat[:1], y.ndim) for each in measured
     )
-    (low, high), mean, std = output.range or (0, 1), _by_channel(output.mean, y), _by_channel(output.std, y)
+    mean, std = _by_channel(output.mean, y.ndim), _by_channel(output.std, y.ndim)
+    low, high = output.range or (0, 1)
     gain = (brightest - darkest) / (high - low)
-    _scale(y := y.copy(), std * spread * gain, (mean * spread + centre - low) * gain + darkest)
+    _scale(y := y.copy(), *_narrowed(std * spread * gain, (mean * spread + centre - low) * gain + darkest))
     return y
 
 
-def _by_channel(values: Any, x: Planes) -> NDArray[np.float64]:
-    return np.reshape(np.asarray(values, np.float64), (-1, *[1] * (x.ndim - 1)))
+def _by_channel(values: Any, ndim: int) -> NDArray[np.float64]:
+    return np.reshape(np.asarray(values, np.float64), (-1, *[1] * (ndim - 1)))
 
 
-def _scale(x: Planes, gain: NDArray[Any], shift: NDArray[Any]) -> None:
-    x *= gain.astype(np.float32)
-    x += shift.astype(np.float32)
+def _narrowed(first: Any, second: Any) -> tuple[Planes, Planes]:
+    return np.asarray(first, np.float32), np.asarray(second, np.float32)
 
 
-def _ends(plane: Planes, window: tuple[float | str, ...]) -> list[float]:
-    shares = [float(end[:-1]) for end in window if isinstance(end, str)]
-    found = iter(np.percentile(plane, shares) if shares else ())
-    return [float(next(found) if isinstance(end, str) else end) for end in window]
+def _scale(x: Planes, gain: Planes, shift: Planes) -> None:
+    x *= gain
+    x += shift
+
+
+def _ends(plane: Planes, window: tuple[float | str, ...]) -> tuple[float, float]:
+    found = iter(np.percentile(plane, [float(end[:-1]) for end in window if isinstance(end, str)]))
+    darkest, brightest = (float(next(found) if isinstance(end, str) else end) for end in window)
+    return darkest, brightest
 
 
 def _standardise(plane: Planes, nonzero: bool) -> tuple[float, float]:

@@ -21,6 +21,8 @@ class TapPass(Routine):
     lanes: int
     fraction_bits: int
     """Of fixed-point weights, with which y is bytes. With 0, both are float."""
+    planes: int = 1
+    """That are taken together, and so read each tap once. x has at least that many."""
 
     parameters = (Pointer, Pointer, Pointer, Pointer, Int, Int, Int, Int, Int)
 
@@ -30,22 +32,32 @@ class TapPass(Routine):
             x.of(F32 if self.bits == 32 else ir.IntType(self.bits)),
             y.of(I8 if self.fraction_bits else F32),
         )
-        with b.loop(0, planes) as p, b.loop(0, out_size) as o, b.loop(0, inner, self.lanes) as step:
-            i = step.least(inner - self.lanes)  # the last vector moves back to end with the axis
-            source, target = x + (p * in_size * inner + i), y + ((p * out_size + o) * inner + i)
-            half = b.index((1 << self.fraction_bits) // 2).resized(I32)
-            total: Any = b.variable((half if self.fraction_bits else b.index(0).to_float()).splat(self.lanes))
+        half = b.index((1 << self.fraction_bits) // 2).resized(I32)
+        start = (half if self.fraction_bits else b.index(0).to_float()).splat(self.lanes)
+        with (
+            b.loop(0, planes, self.planes) as group,
+            b.loop(0, out_size) as o,
+            b.loop(0, inner, self.lanes) as step,
+        ):
+            # The last vector and the last planes move back to end with their axis.
+            i, first = step.least(inner - self.lanes), group.least(planes - self.planes)
+            totals: list[Any] = [b.variable(start) for _ in range(self.planes)]
             with b.loop(o * width, (o + 1) * width) as k:
-                at = source + (index.of(I32) + k).index() * inner
+                offset = (index.of(I32) + k).index() * inner + i
+                share = (weight.of(I32) + k).ints() if self.fraction_bits else (weight + k).floats()
+                for p, total in enumerate(totals):
+                    at = x + (first + p) * in_size * inner + offset
+                    total.value = self._added(total.value, at, share.splat(self.lanes))
+            for p, total in enumerate(totals):
+                done = total.value
                 if self.fraction_bits:
-                    total.value += self._whole(at) * (weight.of(I32) + k).ints().splat(self.lanes)
-                else:
-                    values = at.floats(self.lanes) if self.bits == 32 else self._whole(at).to_float()
-                    total.value = values.fma((weight + k).floats().splat(self.lanes), total.value)
-            done = total.value
-            target.store(
-                (done >> self.fraction_bits).most(0).least(255).resized(I8) if isinstance(done, Int) else done
-            )
+                    done = (done >> self.fraction_bits).most(0).least(255).resized(I8)
+                (y + (((first + p) * out_size + o) * inner + i)).store(done)
+
+    def _added(self, total: Any, at: Pointer, share: Any) -> Any:
+        if self.fraction_bits:
+            return total + self._whole(at) * share
+        return (at.floats(self.lanes) if self.bits == 32 else self._whole(at).to_float()).fma(share, total)
 
     def _whole(self, at: Pointer) -> Int:
         return at.ints(self.lanes).resized(I32, signed=False)
@@ -65,10 +77,10 @@ class ResizedArgmax(Routine):
     bits: int
     """Of an id."""
 
-    parameters = (Pointer, Int, Int, Pointer, Int, Pointer, Pointer, Int, Pointer, Pointer, Int)
+    parameters = (Pointer, Pointer, Int, Int, Pointer, Int, Pointer, Pointer, Int, Pointer, Int)
 
     def write(self, b: Builder) -> None:
-        x, in_width, classes, rows, row_cells, down, columns, column_cells, across, y, stride = b.arguments
+        x, y, in_width, classes, rows, row_cells, down, columns, column_cells, across, stride = b.arguments
         y, left = y.of(ir.IntType(self.bits)), b.on_stack(I32, classes)
         with b.loop(0, row_cells) as i, b.loop(0, column_cells) as j:
             top, above, below, bottom = ((rows.of(I32) + (3 * i + k)).index() for k in range(4))

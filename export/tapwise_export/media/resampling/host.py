@@ -1,7 +1,8 @@
 """Tap tables on the CPU, by generated loops that take the tables as arguments and release the GIL."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -21,6 +22,8 @@ from tapwise_lowering.kernels.taps.fixed_point import FRACTION_BITS
 from tapwise_lowering.kernels.taps.table import Table
 
 _LANES = (32, 8, 4, 3, 2, 1)
+_NARROW, _PLANES = 4, 4
+"""A pass with so few lanes takes so many planes together."""
 _function = cache(machine.function)
 
 
@@ -30,14 +33,8 @@ class HostResampler(Resampler):
 
     def _apply(self, x: NDArray[Any], passes: Passes, in_bytes: bool) -> NDArray[Any]:
         for axis, table in passes:
-            before, after = x.shape[:axis], x.shape[axis + 1 :]
-            y = np.empty((*before, table.out_size, *after), np.uint8 if in_bytes else np.float32)
-            inner = math.prod(after)
-            routine = TapPass(
-                self.isa, 8 * x.itemsize, next(n for n in _LANES if n <= inner), FRACTION_BITS * in_bytes
-            )
-            sizes = math.prod(before), x.shape[axis], table.out_size, table.width, inner
-            _call(routine, x, y, *_arguments(table, in_bytes), *sizes)
+            call, shape = _pass(self.isa, x.shape, x.itemsize, axis, table, in_bytes)
+            call(x, y := np.empty(shape, np.uint8 if in_bytes else np.float32))
             x = y
         return x
 
@@ -45,16 +42,14 @@ class HostResampler(Resampler):
         *depth, rows, columns = axes
         x = np.ascontiguousarray(np.moveaxis(y, 0, -1), np.float32)
         ids = np.empty([*(table.out_size for table in axes[:-1]), columns.out_size + self.isa.lanes], dtype)
-        routine, cells = (
-            ResizedArgmax(self.isa, 8 * ids.itemsize),
-            (*self._cells(rows), *self._cells(columns)),
-        )
+        cells = *self._cells(rows), *self._cells(columns)
+        call = _bound(ResizedArgmax(self.isa, 8 * ids.itemsize), *x.shape[-2:], *cells, ids.shape[-1])
         for number, target in enumerate(ids if depth else [ids]):
             plane = x
             if depth:  # a volume's slice is mixed first, and is then a picture
                 read, table = tables.rows(depth[0], slice(number, number + 1))
                 plane = self._apply(x[read], [(0, table)], False)
-            _call(routine, plane, *x.shape[-2:], *cells, target, ids.shape[-1])
+            call(plane, target)
         return ids[..., : columns.out_size]
 
     def _cells(self, table: Table) -> tuple[NDArray[Any], int, NDArray[Any]]:
@@ -67,14 +62,28 @@ class HostResampler(Resampler):
 
 
 @lru_cache(maxsize=16)
-def _arguments(table: Table, in_bytes: bool) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A folder's photos mostly share their size, and so their tables."""
-    return table.index.astype(np.int32), weights(table, in_bytes)
+def _pass(
+    isa: InstructionSet, shape: tuple[int, ...], itemsize: int, axis: int, table: Table, in_bytes: bool
+) -> tuple[Callable[..., None], tuple[int, ...]]:
+    """A call from x to y, and the shape of y. A folder's photos mostly share their size, and so this."""
+    planes, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    lanes = next(n for n in _LANES if n <= inner)
+    together = _PLANES if lanes <= _NARROW and planes >= _PLANES else 1
+    routine = TapPass(isa, 8 * itemsize, lanes, FRACTION_BITS * in_bytes, together)
+    taps = table.index.astype(np.int32), weights(table, in_bytes)
+    call = _bound(routine, *taps, planes, shape[axis], table.out_size, table.width, inner)
+    return call, (*shape[:axis], table.out_size, *shape[axis + 1 :])
 
 
-def _call(routine: Routine, *arguments: NDArray[Any] | int) -> None:
-    held = [np.ascontiguousarray(each) if isinstance(each, np.ndarray) else each for each in arguments]
-    _function(routine)(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in held))
+def _bound(routine: Routine, *last: NDArray[Any] | int) -> Callable[..., None]:
+    """Takes the first arguments, which are contiguous arrays."""
+    function, fixed = _function(routine), [*map(_argument, last)]
+    return lambda *first: function(*[x.ctypes.data for x in first], *fixed)
+
+
+def _argument(value: NDArray[Any] | int) -> Any:
+    """Unlike an address, such a pointer keeps its array alive."""
+    return np.ascontiguousarray(value).ctypes.data_as(c_void_p) if isinstance(value, np.ndarray) else value
 
 
 HOST = HostResampler(_isa) if (_isa := host.kernels().isa) else DeviceResampler(None)

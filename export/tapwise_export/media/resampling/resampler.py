@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ Passes = Sequence[tuple[int, Table]]
 
 STRIPE = 1 << 21
 """Values. Small enough to stay in a cache."""
+_UNSIGNED = (np.dtype(np.uint8), np.dtype(np.uint16))
 
 
 class Resampler(ABC):
@@ -27,19 +29,12 @@ class Resampler(ABC):
 
         A view that is turned or flipped is read as it lies in memory, and the result lies the same way.
         """
-        order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-        changed = {axis for axis, table in passes if not table.is_identity}
-        flipped = [axis for axis in changed if x.strides[axis] < 0]
-        stored = [
-            (order.index(axis), _reversed(table) if axis in flipped else table)
-            for axis, table in passes
-            if axis in changed
-        ]
+        flips, order, stored, back = _as_it_lies(x.strides, tuple(passes))
         if not stored:
             return x if in_bytes else x.astype(np.float32, copy=False)
-        readable = x.dtype if x.dtype in (np.uint8, np.uint16) else np.float32
-        lying = np.ascontiguousarray(np.flip(x, tuple(flipped)).transpose(order), readable)
-        return self._apply(lying, stored, in_bytes).transpose(np.argsort(order))
+        readable = x.dtype if x.dtype in _UNSIGNED else np.float32
+        lying = np.ascontiguousarray(x[flips].transpose(order), readable)
+        return self._apply(lying, stored, in_bytes).transpose(back)
 
     def stripes(self, y: Planes, axes: Sequence[Table]) -> Iterator[Planes]:
         """In order along the first spatial axis, so that the result need never be whole in memory."""
@@ -64,6 +59,19 @@ def weights(table: Table, in_bytes: bool) -> NDArray[Any]:
     if not in_bytes:
         return table.weight.astype(np.float32)
     return np.asarray(np.trunc(table.weight * 2**FRACTION_BITS + np.copysign(0.5, table.weight)), np.int32)
+
+
+@lru_cache(maxsize=8)
+def _as_it_lies(
+    strides: tuple[int, ...], passes: tuple[tuple[int, Table], ...]
+) -> tuple[tuple[slice, ...], list[int], Passes, list[int]]:
+    """The flips and the order of axes that give a view's memory, the passes over that, and the order back."""
+    axes = range(len(strides))
+    order = sorted(axes, key=lambda axis: -abs(strides[axis]))
+    changing = {axis: table for axis, table in passes if not table.is_identity}
+    steps = [-1 if axis in changing and strides[axis] < 0 else 1 for axis in axes]
+    stored = [(order.index(a), _reversed(table) if steps[a] < 0 else table) for a, table in changing.items()]
+    return tuple(slice(None, None, step) for step in steps), order, stored, [*map(order.index, axes)]
 
 
 def _reversed(table: Table) -> Table:
