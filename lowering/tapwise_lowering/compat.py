@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.extend.mlir import deserialize_portable_artifact
+from jax.extend.mlir import deserialize_portable_artifact, ir, passmanager, serialize_portable_artifact
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -55,6 +56,38 @@ def read_module(artifact: bytes) -> Iterator[Any]:
     with make_ir_context() as context:
         module = deserialize_portable_artifact(artifact, context)
         yield module.operation
+
+
+def without_repeats(artifact: bytes) -> bytes:
+    """JAX works a symbolic size out again for each op, and whoever loads the module pays for every copy."""
+    with make_ir_context() as context:
+        module = deserialize_portable_artifact(artifact, context)
+        merge = passmanager.PassManager.parse("builtin.module(cse)")
+        merge.run(module.operation)
+        while _merge_calls(module.operation):  # which that pass leaves. A division of sizes is one.
+            merge.run(module.operation)
+        weeks = stablehlo.StablehloCompatibilityRequirement.WEEK_4  # as jax.export writes it
+        version = stablehlo.get_version_from_compatibility_requirement(weeks)
+        return bytes(serialize_portable_artifact(module, version, True))
+
+
+def _merge_calls(top: Any) -> bool:
+    """Whether any call had the same function and operands as an earlier one."""
+    calls, first = list[Any](), dict[Any, Any]()
+
+    def note(call: Any) -> Any:
+        calls.append(call)
+        return ir.WalkResult.ADVANCE
+
+    top.walk(note, op_class=func.CallOp)
+    for call in calls:
+        if (
+            kept := first.setdefault((call.block, call.attributes["callee"], *call.operands), call)
+        ) is not call:
+            for result, same in zip(call.results, kept.results, strict=True):
+                result.replace_all_uses_with(same)
+            call.erase()
+    return len(first) < len(calls)
 
 
 @contextmanager

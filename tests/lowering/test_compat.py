@@ -1,5 +1,7 @@
 """A canary for each part of JAX that the lowering uses and JAX does not promise to keep."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +88,21 @@ def test_a_module_is_read_back_and_can_be_without_paths():
         False,
         True,
     )
+
+
+def test_a_symbolic_size_is_worked_out_once():
+    def function(x):
+        x = x[::2][::3]
+        for number in range(20):
+            x = x * x + number / 64
+        return x
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n", constraints=["n >= 6"]), np.float32)
+    exported = jax.export.export(jax.jit(function))(shape)
+    merged = replace(exported, mlir_module_serialized=compat.without_repeats(exported.mlir_module_serialized))
+    before, after = (each.mlir_module().count("call @") for each in (exported, merged))
+    assert after < 20 < before
+    x = np.linspace(0, 0.1, 31, dtype=np.float32)
+    assert np.allclose(merged.call(x), function(x), rtol=1e-5)
+    with pytest.raises(Exception, match="n >= 6"):
+        merged.call(x[:5])

@@ -1,7 +1,7 @@
 """The StableHLO files: one portable artifact for each platform and direction."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from tapwise_export.format.storage import Arrays
 from tapwise_export.hardware.targets import PLATFORMS
 from tapwise_export.writers.symbolic_sizes import symbolic_sizes
 from tapwise_lowering import boundary
-from tapwise_lowering.compat import is_not_differentiable, read_module, without_paths
+from tapwise_lowering.compat import is_not_differentiable, read_module, without_paths, without_repeats
 from tapwise_lowering.ir.signature import shape_at
+from tapwise_lowering.ir.sizes import is_symbolic
 
 DIRECTIONS = ("forward", "backward")
 NO_GRADIENT = "no float output depends on a float input or a parameter"
@@ -60,7 +61,10 @@ def lower(program: Program, sizes: Mapping[str, Any], platform: str, function: A
     # One platform a module: with several, it gains an argument that only JAX knows how to fill.
     export = jax.export.export(function or program.jit(), platforms=[platform])
     with without_paths():
-        return boundary.call(export, *program.signature.arguments(program.graph, sizes))
+        exported = boundary.call(export, *program.signature.arguments(program.graph, sizes))
+    if not any(map(is_symbolic, sizes.values())):
+        return exported
+    return replace(exported, mlir_module_serialized=without_repeats(exported.mlir_module_serialized))
 
 
 def lower_all(program: Program, sample: Mapping[str, int], concrete_because: str = "") -> Modules:
