@@ -16,6 +16,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as fx_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
 
@@ -24,6 +26,8 @@ __all__ = ["HigherOrderOperator", "OpOverload", "free_unbacked_symbols", "pytree
 COMPILED = "_orig_mod"
 """The attribute under which `torch.compile` keeps a module, and so a part of its weights' names."""
 _is_number = sympy.Expr.is_number.fget
+_ARITHMETIC = ("add", "sub", "mul", "sym_max", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")
+"""The methods of a size whose results depend on their operands alone, and not on what is known of them."""
 
 
 def schema_of(op: Any) -> Any:
@@ -66,9 +70,34 @@ def guard_slices() -> Iterator[None]:
         yield
 
 
-def remembering_numbers() -> AbstractContextManager[Any]:
-    """Every step of arithmetic on a size asks if it is a number, and SymPy walks the whole expression."""
-    return mock.patch.object(sympy.Expr, "is_number", property(cache(_is_number)))
+@contextmanager
+def remembering_numbers() -> Iterator[None]:
+    """Tracing a model does the same few thousand sums on its sizes some 100,000 times.
+
+    Each step also asks if a size is a number, and SymPy then walks the whole expression.
+    """
+    sums: dict[str, Any] = {name: _remembering(getattr(SymNode, name)) for name in _ARITHMETIC}
+    with (
+        mock.patch.object(sympy.Expr, "is_number", property(cache(_is_number))),
+        mock.patch.multiple(SymNode, **sums),
+    ):
+        yield
+
+
+def _remembering(work_out: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
+    known: dict[Any, dict[str, Any]] = {}
+
+    def method(a: SymNode, b: SymNode) -> SymNode:
+        if get_proxy_mode():  # the sum is being recorded
+            return work_out(a, b)
+        key = a.expr, b.expr, a.pytype, b.pytype, a.hint, b.hint, a.shape_env
+        if (fields := known.get(key)) is None:
+            fields = known[key] = vars(work_out(a, b))
+        result = SymNode.__new__(SymNode)  # a new one, since a tracer tells sizes apart by identity
+        vars(result).update(fields)
+        return result
+
+    return method
 
 
 def with_decomposer(program: ExportedProgram, decompose: Callable[..., ExportedProgram]) -> ExportedProgram:

@@ -110,3 +110,17 @@ def test_remembering_changes_no_answer_of_sympys():
     questions = [size + 1, sympy.sqrt(2) + 1, size, sympy.Integer(3)]
     with compat.remembering_numbers():
         assert [each.is_number for each in questions * 2] == [False, True, False, True] * 2
+
+
+def test_remembering_changes_no_node_size_or_guard():
+    def function(x):
+        y = torch.cat([x, x[1:]]).reshape(-1)[::2]
+        return y.new_zeros(y.shape[0] * x.shape[0] + 1) if y.shape[0] > x.shape[0] + 2 else y
+
+    def captured():
+        program = trace(function).run_decompositions()
+        return program.graph_module.code, str(first_size(program)), compat.guard_sources(program)
+
+    with compat.remembering_numbers():
+        remembered = captured()
+    assert remembered == captured()
