@@ -1,7 +1,7 @@
 """Lets export's checks overlap: XLA compiles and runs on a thread while the caller's own goes on tracing.
 
 The source is only ever touched on the caller's thread, and by one task at a time. It has modes, random
-state and thread-local settings, so tasks are greenlets, which take turns only where they wait for a result.
+state and thread-local settings, so tasks are greenlets, which take turns only where they wait or give way.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ def _await_any(futures: Sequence[Future[Any]]) -> None:
     if isinstance(task, _Task) and task.parent is not None:
         task.awaited = futures
         task.parent.switch()
-    else:
+    elif futures:
         wait(futures, return_when=FIRST_COMPLETED)
 
 
@@ -52,6 +52,11 @@ def started(function: Callable[..., T], *arguments: Any) -> Iterator[Callable[[]
             wait([future])
 
 
+def give_way() -> None:
+    """Before long work: an earlier task whose result has come goes on first, and so keeps the thread busy."""
+    _await_any(())
+
+
 def settle() -> None:
     """Waits for all that has been started, and lets no other task start more meanwhile."""
     _thread.submit(lambda: None).result()
@@ -66,6 +71,7 @@ def together(*functions: Callable[[], Any]) -> list[Any]:
         while unfinished := [task for task in tasks if not task.dead]:
             if (ready := next((task for task in unfinished if task.is_ready), None)) is not None:
                 results[ready] = ready.switch()
+                give_way()
             else:
                 _await_any([future for task in unfinished for future in task.awaited])
     finally:

@@ -89,19 +89,19 @@ def _write(source: Source, folder: Path, options: Options, unfinished: StoredBun
         early = Processing.from_json(processing)
         early = early.without_sizes()
         ProcessingSpec.of(early, capture.graph, capture.traced)
-    verifier = Verifier(source, capture, options.tolerance)
-
-    stage("Comparing XLA with the source, and converting to ONNX")
-    (graph, xla), onnx_model, batching = together(
-        lambda: verifier.graph(options.fast_math, options.quick),
-        lambda: onnx_check.convert(verifier) if "onnx" in options.formats else _NO_ONNX,
-        lambda: _check_rows(verifier),
-    )
-    processing = bundle.complete_processing(processing, graph, verifier.sample.sizes)
-
-    stage("Writing and checking the files" + ", the gradients and training mode" * (not options.quick))
-    # ONNX Runtime's memory is given up first. Then the longest chain of compiles goes before the others.
     with source.sharing_cores():
+        verifier = Verifier(source, capture, options.tolerance)
+
+        stage("Comparing XLA with the source, and converting to ONNX")
+        (graph, xla), onnx_model, batching = together(
+            lambda: verifier.graph(options.fast_math, options.quick),
+            lambda: onnx_check.convert(verifier) if "onnx" in options.formats else _NO_ONNX,
+            lambda: rows.check(verifier.capture.graph, source.sample, verifier.sample.sizes, source.run),
+        )
+        processing = bundle.complete_processing(processing, graph, verifier.sample.sizes)
+
+        stage("Writing and checking the files" + ", the gradients and training mode" * (not options.quick))
+        # ONNX Runtime's memory is given up first. Then the longest chain of compiles goes before the others.
         onnx, (modules, files, gradients), (capture, train_graph, training) = together(
             lambda: onnx_check.write_and_check(verifier, onnx_model, folder / ONNX),
             lambda: _write_stablehlo(verifier, graph, folder, options),
@@ -125,12 +125,6 @@ def _write(source: Source, folder: Path, options: Options, unfinished: StoredBun
         fixed_inputs={name: array.tolist() for name, array in capture.fixed_inputs.items()},
     )
     bundle.finish(folder, manifest, capture.weights, verifier.sample, gradients)
-
-
-def _check_rows(verifier: Verifier) -> Status:
-    source = verifier.source
-    with source.sharing_cores():
-        return rows.check(verifier.capture.graph, source.sample, verifier.sample.sizes, source.run)
 
 
 def _with_classes(

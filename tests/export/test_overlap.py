@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from tapwise_export.overlap import started, together
+from tapwise_export.overlap import give_way, settle, started, together
 
 
 def on_thread(function, *arguments):
@@ -55,3 +55,22 @@ def test_a_failure_ends_the_other_tasks_and_nothing_of_them_runs_on():
 def test_an_error_on_the_thread_is_raised_where_its_result_is_asked_for():
     with pytest.raises(ZeroDivisionError):
         together(lambda: on_thread(divmod, 1, 0))
+
+
+def test_an_earlier_task_goes_on_where_a_later_one_gives_way():
+    freed, log = threading.Event(), []
+
+    def earlier():
+        on_thread(freed.wait, 30)
+        log.append("earlier")
+
+    def later():
+        give_way()
+        log.append("later, while the thread is busy")
+        freed.set()
+        settle()
+        give_way()
+        log.append("later")
+
+    together(earlier, lambda: together(later))
+    assert log == ["later, while the thread is busy", "earlier", "later"]

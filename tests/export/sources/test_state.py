@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from tapwise import ExportError
+from tapwise_export import overlap
+from tapwise_export.sources.pytorch.source import from_model
 from tapwise_export.writers import stablehlo
 from tests.support.references import Call, assert_matches, assert_verified, in_torch, noise, run_onnx
 
@@ -182,3 +184,18 @@ def test_no_check_reads_a_weight_while_a_training_call_has_changed_it(export, mo
     bundle = export(Constrained(4, 3).eval(), noise(2, 4), formats=["stablehlo"])
     status = bundle.manifest.formats["stablehlo/cpu-backward"]
     assert (changed.is_set(), status.state, status.reason) == (True, "verified", "")
+
+
+@pytest.mark.parametrize(("writes_at", "waits"), [(2, True), (3, True), (None, False)])
+def test_a_call_waits_for_the_checks_if_it_writes_into_an_array_at_any_size(monkeypatch, writes_at, waits):
+    def step(self, x):
+        self.cache = "seen"
+        if not torch.compiler.is_exporting() and len(x) == writes_at:
+            self.plain.fill_(1)
+        return x
+
+    source, waited = from_model(Holder(step).eval(), noise(2, 4), None, {"x": {0: "batch"}}), []
+    source.capture()
+    monkeypatch.setattr(overlap, "settle", lambda: waited.append(True))
+    source.run(source.sample)
+    assert bool(waited) == waits

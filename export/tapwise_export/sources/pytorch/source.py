@@ -77,7 +77,8 @@ class TorchSource(Differentiable):
             program, capture = self._capture_inference()
         if self._writes and (sizes := next(probes.other_sizes(capture.graph, capture.traced), None)):
             with self._mode(training=False):
-                Calls(self._flat).check_after(self.sample, probes.inputs_at(self._specs, self.sample, sizes))
+                inputs = probes.inputs_at(self._specs, self.sample, sizes)
+                self._in_place[False] |= Calls(self._flat).check_after(self.sample, inputs)
         self._pads = bool(detections.describe(capture.graph))
         return program, replace(capture, remarks=[*remarks, *detections.describe(capture.graph)])
 
@@ -212,6 +213,7 @@ class TorchSource(Differentiable):
 
     def _calling(self, training: bool) -> AbstractContextManager[None]:
         """Captured weights share the model's memory, so no check may be running while it writes there."""
+        overlap.give_way()
         if self._in_place[training]:
             overlap.settle()
         return self._mode(training)

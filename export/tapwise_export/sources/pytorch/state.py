@@ -70,8 +70,9 @@ class Calls:
                 raise self._refusal(sample, start, written or moving)
         finally:
             start.restore()
+        in_place = _is_in_place(written)
         if written:
-            self.check_after(sample, {name: _other_values(x) for name, x in sample.items()})
+            in_place |= self.check_after(sample, {name: _other_values(x) for name, x in sample.items()})
         remarks = [
             f"the model changes its input {name!r} in place, and a bundle never writes to an input: "
             "return the new value if the caller needs it"
@@ -83,22 +84,26 @@ class Calls:
                 "no result was found to depend on that"
             )
         in_weights = any(isinstance(change.value, torch.nn.Parameter) for change in written)
-        in_place = any(isinstance(change.place.holder, torch.Tensor | np.ndarray) for change in written)
         return Effects(bool(written), in_place, in_weights, remarks)
 
-    def check_after(self, earlier: Arrays, inputs: Arrays) -> None:
-        """The results for `inputs` must be the same, whether or not a call with `earlier` came first."""
+    def check_after(self, earlier: Arrays, inputs: Arrays) -> bool:
+        """The results for `inputs` must be the same, whether or not a call with `earlier` came first.
+
+        Returns whether the call with `inputs` writes into an array of the model's.
+        """
         start = Snapshot(self._flat.model)
         try:
             try:
                 alone = self._call(inputs)
             except ExportError:  # these inputs are our own invention
-                return
+                return False
+            in_place = _is_in_place(start.changes())
             start.restore()
             self._call(earlier)
             written = start.changes()
             if self._differs(inputs, alone):
                 raise self._refusal(earlier, start, written)
+            return in_place
         finally:
             start.restore()
 
@@ -136,6 +141,10 @@ class Calls:
         return ExportError(
             f"the model's results depend on its earlier calls, which change:{listing}\n{_ADVICE}"
         )
+
+
+def _is_in_place(changes: Sequence[Change]) -> bool:
+    return any(isinstance(change.place.holder, torch.Tensor | np.ndarray) for change in changes)
 
 
 def _other_values(array: np.ndarray) -> np.ndarray:
