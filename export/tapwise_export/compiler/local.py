@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from tapwise_export.allocator import give_back
+from tapwise_export.compiler import chains
 from tapwise_export.compiler.program import Program
 from tapwise_export.compiler.runnable import Bound, Executable
 from tapwise_export.hardware.devices import CPU, Device
@@ -133,8 +134,9 @@ def may_autotune(program: Program, lowered: Lowered) -> bool:
 def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
     """For a check, on the CPU: just as it is written, and quick to compile."""
     with boundary.on_cpu():
-        results = jax.jit(function, compiler_options=cpu_options(one_run=True))(*arguments)
-        results = jax.tree.map(np.asarray, results)
+        lowered = jax.jit(function).lower(*arguments)
+        chains.cut(lowered.compiler_ir())
+        results = jax.tree.map(np.asarray, lowered.compile(cpu_options(one_run=True))(*arguments))
     give_back()  # what XLA's threads have freed is of no use to PyTorch's
     return results
 
