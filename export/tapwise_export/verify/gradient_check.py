@@ -90,6 +90,16 @@ def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str
     return dict(zip(wrt, results, strict=True))
 
 
+def _compare_in_float64(wide: Callable[[], Capture], actual: Arrays, expected: Arrays) -> Check:
+    """A model that casts to float32 inside keeps that much rounding. Only a capture shows that."""
+    try:
+        return compare("the backward pass", actual, expected, {}, TOLERANCES["float64"])
+    except VerificationError:
+        if not any(node.dtype == np.float32 for node in wide().graph.nodes):
+            raise
+    return compare("the backward pass", actual, expected, {}, TOLERANCES["float32"])
+
+
 def _widened_graph(source: Differentiable, verifier: Verifier, gradients: Gradients) -> Check:
     """This spares a second capture, unless the model names float32 itself."""
     probe = verifier.sample
@@ -97,7 +107,7 @@ def _widened_graph(source: Differentiable, verifier: Verifier, gradients: Gradie
     with started(_backward, widening.capture(verifier.capture), inputs, grads, gradients.wrt) as actual:
         expected = source.in_float64().gradients(inputs, grads, gradients.wrt)
         give_back()
-        return compare("the backward pass", actual(), expected, {}, TOLERANCES["float64"])
+        return _compare_in_float64(lambda: source.in_float64().capture(), actual(), expected)
 
 
 def _check_in_float64(source: Differentiable, verifier: Verifier, gradients: Gradients) -> tuple[str, Check]:
@@ -109,11 +119,8 @@ def _check_in_float64(source: Differentiable, verifier: Verifier, gradients: Gra
     expected = wide.gradients(wide.sample, grads, gradients.wrt)
     capture = wide.capture()
     actual = _backward(capture, wide.sample, grads, gradients.wrt)
-    # A model that casts to float32 inside keeps that much rounding.
-    narrow = any(node.dtype == np.float32 for node in capture.graph.nodes)
     try:
-        tolerance = TOLERANCES["float32" if narrow else "float64"]
-        return "in float64", compare("the backward pass", actual, expected, {}, tolerance)
+        return "in float64", _compare_in_float64(lambda: capture, actual, expected)
     except VerificationError as mismatch:
         # Finite differences would also pass a model that means its gradient not to be the derivative.
         if cause := _cause(wide, capture):
