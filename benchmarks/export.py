@@ -1,7 +1,7 @@
 """Exports real models, each in a new process, and prints the tables of docs/models.md.
 
 python -m benchmarks.export [MODEL ...]
-python -m benchmarks.export --against-onnx resnet50
+python -m benchmarks.export --against-onnx [MODEL ...]
 """
 
 import argparse
@@ -18,7 +18,6 @@ from typing import Any
 
 import tapwise
 from benchmarks.processes import peak_memory
-from tapwise.cli.stages import Stages
 
 _FORMS = ("xla", "onnx", "stablehlo/cpu-forward", "stablehlo/cpu-backward")
 
@@ -56,7 +55,13 @@ def _row(name: str, folder: Path) -> dict[str, Any]:
 
 def _save(name: str, folder: Path) -> None:
     """So that PyTorch's exporter can be measured in a process that has imported nothing of Tapwise's."""
-    import_module("torch").save(tuple(_case(name)), folder / "case.pt")
+    case = _case(name)
+    for part in case.model.modules():
+        # transformers' hooks cannot be pickled, and it installs them again at the first call.
+        if vars(part).pop("_output_capturing_hooks_installed", False):
+            for inner in part.modules():
+                inner._forward_hooks.clear()
+    import_module("torch").save(tuple(case), folder / "case.pt")
 
 
 def _saved(folder: Path) -> Any:
@@ -72,11 +77,9 @@ def _saved(folder: Path) -> Any:
 
 def _with_tapwise(_: str, folder: Path, quick: bool = False) -> dict[str, Any]:
     model, kwargs, dynamic, _ = _saved(folder)
-    stages = Stages("Importing")
-    path = folder / ("quick" if quick else "bundle")
-    tapwise.export(model, (), path, kwargs=kwargs, dynamic=dynamic, quick=quick, progress=stages)
-    stages.stop()
-    return {"seconds": sum(stages.seconds.values()), "peak MB": _peak_mb(), "stages": stages.seconds}
+    path, started = folder / ("quick" if quick else "bundle"), time.perf_counter()
+    tapwise.export(model, (), path, kwargs=kwargs, dynamic=dynamic, quick=quick)
+    return {"seconds": time.perf_counter() - started, "peak MB": _peak_mb()}
 
 
 def _with_torch_alone(_: str, folder: Path) -> dict[str, Any]:
@@ -113,20 +116,26 @@ def _print_table(names: list[str]) -> None:
         print(f"| `{name}` | {errors} | {row['export']:.0f} s | {row['compile']:.1f} s |", flush=True)
 
 
-def _print_comparison(name: str) -> None:
-    _, theirs, *ours = _in_new_processes(name, "save", "torch", "tapwise", "quick")
-    print(f"| {name} | `torch.onnx.export` | Tapwise | With `--quick` |\n|---|---|---|---|")
-    for key, figure in theirs.items():
-        cells = " | ".join(f"{run[key]:.1f} ({run[key] / figure:.1f}×)" for run in ours)
-        print(f"| {key} | {figure:.1f} | {cells} |")
-    for run in ours:
-        print("".join(f"\n{seconds:5.1f} s  {stage}" for stage, seconds in run["stages"].items()))
+def _print_comparison(names: list[str]) -> None:
+    print(
+        "| Model | `torch.onnx.export` | Tapwise | With `--quick` | Its memory | Tapwise's | With `--quick` |"
+    )
+    print("|---" * 7 + "|")
+    for name in names:
+        _, theirs, *ours = _in_new_processes(name, "save", "torch", "tapwise", "quick")
+        cells = []
+        for key, form in (("seconds", "{:.1f} s"), ("peak MB", "{:,.0f} MB")):
+            cells.append(form.format(theirs[key]))
+            cells += (f"{form.format(run[key])} ({run[key] / theirs[key]:.1f}×)" for run in ours)
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
-    parser.add_argument("--against-onnx", metavar="MODEL", help="time and memory beside torch.onnx.export's")
+    parser.add_argument(
+        "--against-onnx", action="store_true", help="time and memory beside torch.onnx.export's"
+    )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -134,12 +143,9 @@ def main() -> None:
         print(json.dumps(_JOBS[job](name, Path(folder))))
         return
     known = list(import_module("tests.support.real_models").MODELS)
-    if unknown := {*options.models, options.against_onnx} - {*known, None}:
+    if unknown := {*options.models} - {*known}:
         parser.error(f"no model is named {min(unknown)}; choose from {', '.join(known)}")
-    if options.against_onnx:
-        _print_comparison(options.against_onnx)
-    else:
-        _print_table(options.models or known)
+    (_print_comparison if options.against_onnx else _print_table)(options.models or known)
 
 
 if __name__ == "__main__":

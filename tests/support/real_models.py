@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from tapwise_export.sources.huggingface import hub_inputs
 from tapwise_export.sources.huggingface.pretrained import load_model
-from tests.support.references import Call, assert_matches, assert_verified, run_onnx, to_numpy
+from tests.support.references import assert_matches, assert_verified, run_onnx, to_numpy
 
 BATCH = {0: "batch"}
 PICTURES = {0: "batch", 2: "height", 3: "width"}
@@ -107,12 +107,10 @@ def autoencoder_kl():
 
 
 def kornia_blur_and_pyramid():
-    from kornia.filters import gaussian_blur2d
-    from kornia.geometry.transform import build_pyramid
+    from tests.support.pyramid import BlurAndPyramid
 
-    model = Call(lambda x: build_pyramid(gaussian_blur2d(x, (5, 5), (1.5, 1.5)), 3))
     # Its pyramid takes `float()` of the height and width, which fixes them.
-    return Case(model, {"x": torch.randn(2, 3, 65, 96)}, {"x": BATCH}, (5, 3, 65, 96))
+    return Case(BlurAndPyramid(), {"x": torch.randn(2, 3, 65, 96)}, {"x": BATCH}, (5, 3, 65, 96))
 
 
 MODELS = {
