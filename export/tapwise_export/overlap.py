@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _thread = ThreadPoolExecutor(1, "tapwise-check")
 """One, so that only one program's memory is held at a time. XLA uses every core for each."""
+_unfinished = set[Future[Any]]()
 
 
 class _Task(greenlet):
@@ -38,7 +39,8 @@ def _await_any(futures: Sequence[Future[Any]]) -> None:
 @contextmanager
 def started(function: Callable[..., T], *arguments: Any) -> Iterator[Callable[[], T]]:
     """Starts a call on the thread, and gives what waits for its result. The call ends with the block."""
-    future = _thread.submit(copy_context().run, function, *arguments)
+    _unfinished.add(future := _thread.submit(copy_context().run, function, *arguments))
+    future.add_done_callback(_unfinished.discard)
 
     def result() -> T:
         if not future.done():
@@ -50,6 +52,10 @@ def started(function: Callable[..., T], *arguments: Any) -> Iterator[Callable[[]
     finally:
         if not future.cancel():
             wait([future])
+
+
+def is_busy() -> bool:
+    return bool(_unfinished)
 
 
 def give_way() -> None:

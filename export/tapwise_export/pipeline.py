@@ -89,26 +89,23 @@ def _write(source: Source, folder: Path, options: Options, unfinished: StoredBun
         early = Processing.from_json(processing)
         early = early.without_sizes()
         ProcessingSpec.of(early, capture.graph, capture.traced)
-    with source.sharing_cores():
-        verifier = Verifier(source, capture, options.tolerance)
+    verifier = Verifier(source, capture, options.tolerance)
 
-        stage("Comparing XLA with the source, and converting to ONNX")
-        (graph, xla), onnx_model, batching = together(
-            lambda: verifier.graph(options.fast_math, options.quick),
-            lambda: onnx_check.convert(verifier) if "onnx" in options.formats else _NO_ONNX,
-            lambda: rows.check(verifier.capture.graph, source.sample, verifier.sample.sizes, source.run),
-        )
-        processing = bundle.complete_processing(processing, graph, verifier.sample.sizes)
+    stage("Comparing XLA with the source, and converting to ONNX")
+    (graph, xla), onnx_model, batching = together(
+        lambda: verifier.graph(options.fast_math, options.quick),
+        lambda: onnx_check.convert(verifier) if "onnx" in options.formats else _NO_ONNX,
+        lambda: rows.check(verifier.capture.graph, source.sample, verifier.sample.sizes, source.run),
+    )
+    processing = bundle.complete_processing(processing, graph, verifier.sample.sizes)
 
-        stage("Writing and checking the files" + ", the gradients and training mode" * (not options.quick))
-        # ONNX Runtime's memory is given up first. Then the longest chain of compiles goes before the others.
-        onnx, (modules, files, gradients), (capture, train_graph, training) = together(
-            lambda: onnx_check.write_and_check(verifier, onnx_model, folder / ONNX),
-            lambda: _write_stablehlo(verifier, graph, folder, options),
-            lambda: (
-                (capture, None, completion.LEFT_OUT) if options.quick else _add_training(verifier, folder)
-            ),
-        )
+    stage("Writing and checking the files" + ", the gradients and training mode" * (not options.quick))
+    # ONNX Runtime's memory is given up first. Then the longest chain of compiles goes before the others.
+    onnx, (modules, files, gradients), (capture, train_graph, training) = together(
+        lambda: onnx_check.write_and_check(verifier, onnx_model, folder / ONNX),
+        lambda: _write_stablehlo(verifier, graph, folder, options),
+        lambda: (capture, None, completion.LEFT_OUT) if options.quick else _add_training(verifier, folder),
+    )
     graph = replace(graph, separate_rows=batching.state == "verified")
     bundle.write_graph(folder, graph)
     manifest = bundle.new_manifest(

@@ -87,12 +87,13 @@ def _write_guarded(model: ir.Model, verifier: Verifier, path: Path) -> Status:
         with suppress(MissingKernel):
             write([])
         return Status("not run", f"{_NAME} cannot load it: {summary(error)}")
-    matches = verifier.matching(_NAME, form, verifier.admitted)
-    if len(matches) < len(
-        verifier.admitted
-    ):  # the file admits only the sizes at which it was verified itself
-        del form
-        form = write([probe for probe, _ in matches])
+    # All at once, so that the runtime's memory is not held while other checks have their turns.
+    matches = verifier.matching(_NAME, form, [*verifier.required, *verifier.admitted])
+    if len(matches) == len(verifier.required) + len(verifier.admitted):
+        return Status("verified", checks=[check for _, check in matches])
+    del form
+    matches = [match for match in matches if any(match[0] is probe for probe in verifier.admitted)]
+    form = write([probe for probe, _ in matches])  # which admits only the sizes at which it was verified
     checks = verifier.check(_NAME, form, verifier.required, partial(_locate, verifier, path))
     return Status("verified", checks=checks + [check for _, check in matches])
 

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -58,10 +57,6 @@ class Source(Protocol):
     def run_training(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
         """The outputs in training mode, and the buffers after that call."""
         return self.run(inputs), {}
-
-    def sharing_cores(self) -> AbstractContextManager[None]:
-        """Around calls that run beside XLA's work."""
-        return nullcontext()
 
     def values(self, inputs: Arrays, nodes: Collection[str], training: bool) -> Arrays:
         """The source's own values of these nodes. Only a graph with quantisers is asked for them."""

@@ -199,3 +199,29 @@ def test_a_call_waits_for_the_checks_if_it_writes_into_an_array_at_any_size(monk
     monkeypatch.setattr(overlap, "settle", lambda: waited.append(True))
     source.run(source.sample)
     assert bool(waited) == waits
+
+
+def test_pytorch_takes_half_of_its_threads_only_beside_a_check():
+    seen, freed = [], threading.Event()
+
+    def counts(x):
+        seen.append(torch.get_num_threads())
+        return x
+
+    source, usual = from_model(Call(counts), noise(2), None, None), torch.get_num_threads()
+    with overlap.started(freed.wait, 30):
+        source.run(source.sample)
+        freed.set()
+    overlap.settle()
+    source.run(source.sample)
+    assert (seen, torch.get_num_threads()) == ([max(1, usual // 2), usual], usual)
+
+
+@pytest.mark.parametrize(("rate", "is_shared"), [(0.0, True), (0.1, False)])
+def test_a_dropout_that_drops_nothing_needs_no_second_graph(rate, is_shared):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(rate)).eval()
+    source = from_model(model, noise(2, 4), None, {"input": {0: "batch"}})
+    assert (source.capture_training() is source.capture(), source.capture_training().graph.random) == (
+        is_shared,
+        not is_shared,
+    )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,6 +33,7 @@ from tapwise_lowering.errors import InputError, TapwiseError
 from tapwise_lowering.interpreter import listing
 from tapwise_lowering.ir.graph import TensorSpec
 from tapwise_lowering.ir.signature import shape_at
+from tapwise_lowering.rules.aten.quantization import QUANTIZERS
 
 
 class TorchSource(Differentiable):
@@ -48,6 +49,7 @@ class TorchSource(Differentiable):
         self._decomposed: dict[bool, ExportedProgram] = {}
         self._pads = False
         """Whether its outputs are padded, after non-maximum suppression. Capture finds out."""
+        self._is_quantised = False
         self._writes = False
         """Whether a call in eval mode writes to the model."""
         self._in_place = {False: False, True: True}
@@ -79,6 +81,7 @@ class TorchSource(Differentiable):
             with self._mode(training=False):
                 inputs = probes.inputs_at(self._specs, self.sample, sizes)
                 self._in_place[False] |= Calls(self._flat).check_after(self.sample, inputs)
+        self._is_quantised = any(node.op in QUANTIZERS for node in capture.graph.nodes)
         self._pads = bool(detections.describe(capture.graph))
         return program, replace(capture, remarks=[*remarks, *detections.describe(capture.graph)])
 
@@ -166,16 +169,6 @@ class TorchSource(Differentiable):
         with self._calling(training=False):
             return reference.gradients(self._flat, inputs, grads, wrt)
 
-    @contextmanager
-    def sharing_cores(self) -> Iterator[None]:
-        """PyTorch's threads spin while they wait for one that XLA has taken the core from."""
-        usual = torch.get_num_threads()
-        torch.set_num_threads(max(1, usual // 2))
-        try:
-            yield
-        finally:
-            torch.set_num_threads(usual)
-
     def locate(self, inputs: Arrays, tolerance: float | None, platform: str | None, training: bool) -> str:
         capture = self.capture_training() if training else self.capture()
         return divergence.in_graph(capture, inputs, self.steps(inputs, training), tolerance, platform)
@@ -211,12 +204,21 @@ class TorchSource(Differentiable):
         wide._pads = self._pads
         return wide
 
-    def _calling(self, training: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def _calling(self, training: bool) -> Iterator[None]:
         """Captured weights share the model's memory, so no check may be running while it writes there."""
         overlap.give_way()
         if self._in_place[training]:
             overlap.settle()
-        return self._mode(training)
+        # PyTorch's threads spin while they wait for one that XLA has taken the core from. Their number
+        # can change a rounding though, and so tip a quantiser.
+        usual = torch.get_num_threads()
+        torch.set_num_threads(max(1, usual // 2) if overlap.is_busy() and not self._is_quantised else usual)
+        try:
+            with self._mode(training):
+                yield
+        finally:
+            torch.set_num_threads(usual)
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:

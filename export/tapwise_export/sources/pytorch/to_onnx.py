@@ -23,6 +23,7 @@ _SAME_IN_PARTS = {
     for name in (
         *("conv1d", "conv2d", "conv3d", "max_pool2d", "max_pool3d", "layer_norm", "group_norm"),
         *("softmax", "log_softmax", "relu6", "transpose", "t", "concat", "arange", "zeros", "ones"),
+        *("new_zeros", "new_ones"),
     )
 }
 """The exporter would keep these whole, but their parts become the same ONNX nodes."""

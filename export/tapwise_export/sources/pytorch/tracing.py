@@ -60,6 +60,7 @@ def trace(flat: Flat, specs: Sequence[TensorSpec], inputs: Arrays) -> ExportedPr
         with tracing(), torch.enable_grad(), fake_quantizers.traceable(flat):
             program = torch.export.export(flat, tensors, dynamic_shapes=(tuple(dynamic),), strict=False)
         _detach_without_grad(program.graph_module)
+        _turn_off_idle_dropout(program.graph_module)
         return program
     except Exception as error:
         cause = summary(error)
@@ -121,3 +122,12 @@ def _detach_without_grad(module: fx.GraphModule) -> None:
                         detached.meta = dict(result.meta)
                         output.replace_input_with(result, detached)
                 inner.recompile()
+
+
+def _turn_off_idle_dropout(module: fx.GraphModule) -> None:
+    """With a rate of 0 it is all that tells many a transformer's two modes apart."""
+    dropouts = module.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default)
+    if idle := [node for node in dropouts if node.args[1:] == (0, True)]:
+        for node in idle:
+            node.update_arg(2, False)
+        module.recompile()
