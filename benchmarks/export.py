@@ -34,9 +34,7 @@ def _peak_mb() -> float:
 def _row(name: str, folder: Path) -> dict[str, Any]:
     """In CPU seconds, which other load on the machine changes less than it does the clock's."""
     model, kwargs, dynamic, _ = case = _case(name)
-    started = time.process_time()
     bundle = tapwise.export(model, (), folder / "bundle", kwargs=kwargs, dynamic=dynamic)
-    seconds = time.process_time() - started
     import_module("jax").clear_caches()
     calls = []
     for _ in range(2):
@@ -46,7 +44,6 @@ def _row(name: str, folder: Path) -> dict[str, Any]:
     import_module("tests.support.real_models").assert_exported(case, bundle)
     statuses = bundle.manifest.formats
     return {
-        "export": seconds,
         "compile": calls[0] - calls[1],
         "errors": [max(check.error for check in statuses[form].checks) for form in _FORMS],
         "float64": "float64" in statuses[_FORMS[-1]].reason,
@@ -109,11 +106,11 @@ def _in_new_processes(name: str, *jobs: str) -> list[Any]:
 
 
 def _print_table(names: list[str]) -> None:
-    print("| Model | XLA | ONNX | StableHLO | Gradient | Export | Compile |\n|---|---|---|---|---|---|---|")
+    print("| Model | XLA | ONNX | StableHLO | Gradient | Compile |\n|---|---|---|---|---|---|")
     for name in names:
         (row,) = _in_new_processes(name, "row")
         errors = " | ".join(f"{error:.0e}" for error in row["errors"]) + " (float64)" * row["float64"]
-        print(f"| `{name}` | {errors} | {row['export']:.0f} s | {row['compile']:.1f} s |", flush=True)
+        print(f"| `{name}` | {errors} | {row['compile']:.1f} s |", flush=True)
 
 
 def _print_comparison(names: list[str]) -> None:

@@ -131,14 +131,24 @@ def may_autotune(program: Program, lowered: Lowered) -> bool:
     return not program.gradients and not any(op.startswith(("scatter", "call_exported")) for op in ops)
 
 
-def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For a check, on the CPU: just as it is written, and quick to compile."""
+def compile_once(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """For a check, on the CPU: just as it is written, and quick to compile. Returns what runs it."""
     with boundary.on_cpu():
         lowered = jax.jit(function).lower(*arguments)
         chains.cut(lowered.compiler_ir())
-        results = jax.tree.map(np.asarray, lowered.compile(cpu_options(one_run=True))(*arguments))
-    give_back()  # what XLA's threads have freed is of no use to PyTorch's
-    return results
+        compiled = lowered.compile(cpu_options(one_run=True))
+
+    def run() -> Any:
+        with boundary.on_cpu():
+            results = jax.tree.map(np.asarray, compiled(*arguments))
+        give_back()  # what XLA's threads have freed is of no use to PyTorch's
+        return results
+
+    return run
+
+
+def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    return compile_once(function, *arguments)()
 
 
 @cache

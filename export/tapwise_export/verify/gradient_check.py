@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from tapwise_export.allocator import give_back
-from tapwise_export.compiler.local import run_once
+from tapwise_export.compiler.local import compile_once
 from tapwise_export.compiler.program import Gradients, Program
 from tapwise_export.errors import ExportError, VerificationError
 from tapwise_export.format.manifest import GRAD, GRADIENT_SAMPLES, Check, Status
@@ -77,8 +77,8 @@ def _without_rounding(
     return Status("verified", f"{how}; the stored module is {gap:.1e} from autograd", [check])
 
 
-def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Arrays:
-    """With none of the passes, as in the stored module."""
+def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str]) -> Callable[[], Arrays]:
+    """Compiled with none of the passes, as the stored module is."""
     program = Program(capture.graph, capture.roles, Gradients(tuple(grads), tuple(wrt)))
     values = capture.weights | inputs | {GRAD + name: grad for name, grad in grads.items()}
 
@@ -86,8 +86,8 @@ def _backward(capture: Capture, inputs: Arrays, grads: Arrays, wrt: Sequence[str
         pairs = zip(arrays, program.arguments, strict=True)
         return program.jit("cpu")(*(array.astype(spec.dtype) for array, spec in pairs))
 
-    results = run_once(widely, *(values[spec.name] for spec in program.arguments))
-    return dict(zip(wrt, results, strict=True))
+    run = compile_once(widely, *(values[spec.name] for spec in program.arguments))
+    return lambda: dict(zip(wrt, run(), strict=True))
 
 
 def _compare_in_float64(wide: Callable[[], Capture], actual: Arrays, expected: Arrays) -> Check:
@@ -104,9 +104,11 @@ def _widened_graph(source: Differentiable, verifier: Verifier, gradients: Gradie
     """This spares a second capture, unless the model names float32 itself."""
     probe = verifier.sample
     inputs, grads = widening.arrays(probe.inputs), widening.arrays(_noise(probe.expected, gradients.of))
-    with started(_backward, widening.capture(verifier.capture), inputs, grads, gradients.wrt) as actual:
+    with started(_backward, widening.capture(verifier.capture), inputs, grads, gradients.wrt) as compiled:
         expected = source.in_float64().gradients(inputs, grads, gradients.wrt)
         give_back()
+        run = compiled()
+    with started(run) as actual:  # only now, since each side takes several times the model's memory
         return _compare_in_float64(lambda: source.in_float64().capture(), actual(), expected)
 
 
@@ -118,7 +120,7 @@ def _check_in_float64(source: Differentiable, verifier: Verifier, gradients: Gra
     grads = _noise(wide.run(wide.sample), gradients.of)
     expected = wide.gradients(wide.sample, grads, gradients.wrt)
     capture = wide.capture()
-    actual = _backward(capture, wide.sample, grads, gradients.wrt)
+    actual = _backward(capture, wide.sample, grads, gradients.wrt)()
     try:
         return "in float64", _compare_in_float64(lambda: capture, actual, expected)
     except VerificationError as mismatch:
