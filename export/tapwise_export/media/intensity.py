@@ -31,7 +31,8 @@ def normalised(values: NDArray[Any], white: float, options: Input) -> tuple[Plan
     windows = options.windows or ((0.0, white),)
     if any(isinstance(end, str) for window in windows for end in window):
         windows = tuple(_ends(plane, windows[number % len(windows)]) for number, plane in enumerate(x))
-    levels, steps = _scaling(windows, white, options.range, options.mean, options.std, len(x), x.ndim)
+    stated = map(tuple, (options.range or (0, 1), options.mean, options.std))  # a caller may have given lists
+    levels, steps = _scaling(tuple(map(tuple, windows)), white, len(x), x.ndim, *stated)
     if options.window:
         x.clip(steps.darkest, steps.brightest, out=x)
     if not options.normalize:
@@ -58,16 +59,16 @@ class _Steps(NamedTuple):
 def _scaling(
     windows: tuple[tuple[float, float], ...],
     white: float,
-    wanted: tuple[float, ...] | None,
-    means: tuple[float, ...],
-    stds: tuple[float, ...],
     channels: int,
     ndim: int,
+    wanted: tuple[float, ...],
+    means: tuple[float, ...],
+    stds: tuple[float, ...],
 ) -> tuple[Levels, _Steps]:
     """Remembered, since for a small photo this takes longer than its pixels do."""
     ends = zip(*(windows[number % len(windows)] for number in range(channels)), strict=True)
     darkest, brightest, mean, std = (_by_channel(each, ndim) for each in (*ends, means, stds))
-    low, high = wanted or (0, 1)
+    low, high = wanted
     gain = (high - low) / np.where(brightest > darkest, brightest - darkest, 1)  # percentiles may coincide
     return Levels(white, darkest, brightest, np.zeros(1), np.ones(1)), _Steps(
         *_narrowed(darkest, brightest),
