@@ -81,9 +81,8 @@ def _merge_calls(top: Any) -> bool:
 
     top.walk(note, op_class=func.CallOp)
     for call in calls:
-        if (
-            kept := first.setdefault((call.block, call.attributes["callee"], *call.operands), call)
-        ) is not call:
+        kept = first.setdefault((call.block, call.attributes["callee"], *call.operands), call)
+        if kept is not call:
             for result, same in zip(call.results, kept.results, strict=True):
                 result.replace_all_uses_with(same)
             call.erase()
